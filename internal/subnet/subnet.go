@@ -1,0 +1,55 @@
+// Package subnet finds paths to ports and joins multicast groups: by asking the subnet
+// administrator on InfiniBand, and by computing the answer on RoCE, which has none.
+package subnet
+
+import (
+	"time"
+
+	"ipoibd/verbs"
+)
+
+// Path is the way to a port or a group.
+type Path struct {
+	Vector         verbs.AddressVector // DGID is filled even when no GRH is needed
+	MTU            verbs.MTU
+	PacketLifetime uint8 // 4.096 µs × 2^n
+}
+
+// EventType says which request an Event answers.
+type EventType uint8
+
+// The answers.
+const (
+	PathAnswered EventType = iota + 1
+	JoinAnswered
+)
+
+// Event answers a request, with Err set if it failed for good.
+type Event struct {
+	Type EventType
+	GID  verbs.GID
+	Path Path
+	QKey verbs.QKey // of a joined group
+	Err  error
+}
+
+// Service answers each FindPath and Join with one Event, unless Leave or Reset comes first.
+// No method blocks, and one goroutine calls them all.
+type Service interface {
+	FindPath(now time.Time, port verbs.GID)
+	// Join makes the port a member of group. The link's broadcast group is joined first:
+	// other groups are created with its parameters. Joining as a receiver upgrades a
+	// send-only membership.
+	Join(now time.Time, group verbs.GID, sendOnly bool)
+	Leave(now time.Time, group verbs.GID)
+	// Reset forgets all requests and memberships after a change of subnet manager.
+	// The caller asks again for what it needs.
+	Reset(port verbs.PortAttr)
+
+	// Poll does the work that is due and returns the next answer.
+	Poll(now time.Time) (event Event, ok bool)
+	// Deadline is when Poll next has work without input; zero means never.
+	Deadline() time.Time
+	// Close leaves every group, without waiting for answers.
+	Close() error
+}

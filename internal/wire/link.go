@@ -1,0 +1,100 @@
+// Package wire holds the formats of an IPoIB link (RFC 4391, RFC 4755) and ipoibd's
+// extensions to them. Every parser takes any bytes without panicking.
+package wire
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+
+	"ipoibd/verbs"
+)
+
+// EtherType says what a frame carries.
+type EtherType uint16
+
+// The frame types.
+const (
+	TypeIPv4 EtherType = 0x0800
+	TypeARP  EtherType = 0x0806
+	TypeIPv6 EtherType = 0x86dd
+	// TypeExtension, IEEE 802's first local experimental type, is sent only to nodes that offered it.
+	TypeExtension EtherType = 0x88b5
+)
+
+// HeaderLen is the size of the header in front of every frame (RFC 4391 §6).
+const HeaderLen = 4
+
+// PutHeader writes a frame's header.
+func PutHeader(frame []byte, typ EtherType) {
+	binary.BigEndian.PutUint32(frame, uint32(typ)<<16)
+}
+
+// ParseHeader returns a frame's type and payload.
+func ParseHeader(frame []byte) (typ EtherType, payload []byte, ok bool) {
+	if len(frame) < HeaderLen {
+		return 0, nil, false
+	}
+	return EtherType(binary.BigEndian.Uint16(frame)), frame[HeaderLen:], true
+}
+
+// LinkAddrLen is the size of a link address on the wire (RFC 4391 §9.1.1).
+const LinkAddrLen = 20
+
+const flagRC = 0x80 // RFC 4755 §3.1
+
+// LinkAddr is the link-layer address of an interface or a group.
+type LinkAddr struct {
+	RC  bool // it accepts connections on IPoIB's service ID
+	QPN verbs.QPN
+	GID verbs.GID
+}
+
+// ParseLinkAddr reads a link address, ignoring the flags that it does not know.
+func ParseLinkAddr(b [LinkAddrLen]byte) LinkAddr {
+	return LinkAddr{RC: b[0]&flagRC != 0, QPN: parseQPN(b[:4]), GID: verbs.GID(b[4:])}
+}
+
+// Bytes returns the address in wire form.
+func (a LinkAddr) Bytes() (b [LinkAddrLen]byte) {
+	binary.BigEndian.PutUint32(b[:], uint32(a.QPN)&0xffffff)
+	if a.RC {
+		b[0] = flagRC
+	}
+	copy(b[4:], a.GID[:])
+	return b
+}
+
+func (a LinkAddr) String() string { return fmt.Sprintf("%v/%v", a.GID, a.QPN) }
+
+// parseQPN reads the low 24 bits of four bytes.
+func parseQPN(b []byte) verbs.QPN { return verbs.QPN(binary.BigEndian.Uint32(b) & 0xffffff) }
+
+// BroadcastGroup returns the MGID of a partition's broadcast group (RFC 4391 §4.1).
+func BroadcastGroup(pkey verbs.PKey) verbs.GID {
+	mgid := groupPrefix(0x401b, pkey)
+	copy(mgid[12:], "\xff\xff\xff\xff")
+	return mgid
+}
+
+// MulticastGroup returns the MGID that carries an IP multicast group (RFC 4391 §4).
+func MulticastGroup(pkey verbs.PKey, group netip.Addr) verbs.GID {
+	ip := group.As16()
+	if group.Is4() {
+		mgid := groupPrefix(0x401b, pkey)
+		copy(mgid[12:], ip[12:])
+		mgid[12] &= 0x0f
+		return mgid
+	}
+	mgid := groupPrefix(0x601b, pkey)
+	copy(mgid[6:], ip[6:])
+	return mgid
+}
+
+// groupPrefix starts a transient group of link-local scope, under the full-membership P_Key.
+func groupPrefix(signature uint16, pkey verbs.PKey) verbs.GID {
+	mgid := verbs.GID{0xff, 0x12}
+	binary.BigEndian.PutUint16(mgid[2:], signature)
+	binary.BigEndian.PutUint16(mgid[4:], uint16(pkey)|0x8000)
+	return mgid
+}

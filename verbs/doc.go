@@ -1,0 +1,2 @@
+// Package verbs binds the part of libibverbs that ipoibd calls.
+package verbs
