@@ -1,0 +1,49 @@
+package hca
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// Failures of a port that may heal by waiting. Match them with errors.Is.
+var (
+	// ErrAbsent means that a device, an address, a GID or a P_Key is not there.
+	ErrAbsent = errors.New("absent")
+	// ErrDown means that the port is not active.
+	ErrDown = errors.New("down")
+)
+
+// Check returns nil while the binding still holds on dev, and otherwise says what changed.
+// A new subnet manager is no change.
+func (b Binding) Check(dev Device) error {
+	name := fmt.Sprintf("%s:%d", dev.Attr().Name, b.Port)
+	attr, err := dev.Port()
+	switch {
+	case err != nil:
+		return fmt.Errorf("port %s does not answer: %w", name, err)
+	case !attr.Active:
+		return fmt.Errorf("port %s is %w (%s)", name, ErrDown, attr.State)
+	case attr.LID != b.Attr.LID:
+		return fmt.Errorf("the LID of port %s changed from %d to %d", name, b.Attr.LID, attr.LID)
+	case attr.MTU != b.Attr.MTU:
+		return fmt.Errorf("the MTU of port %s changed from %d to %d", name, b.Attr.MTU.Bytes(), attr.MTU.Bytes())
+	}
+
+	gids, err := dev.GIDs()
+	if err != nil {
+		return fmt.Errorf("port %s does not answer: %w", name, err)
+	}
+	if !slices.Contains(gids, b.GID) {
+		return fmt.Errorf("GID %v is %w from index %d of port %s", b.GID.GID.Addr(), ErrAbsent, b.GID.Index, name)
+	}
+
+	pkeys, err := dev.PKeys()
+	if err != nil {
+		return fmt.Errorf("port %s does not answer: %w", name, err)
+	}
+	if int(b.PKeyIndex) >= len(pkeys) || pkeys[b.PKeyIndex] != b.PKey {
+		return fmt.Errorf("P_Key %#04x is %w from index %d of port %s", b.PKey, ErrAbsent, b.PKeyIndex, name)
+	}
+	return nil
+}
