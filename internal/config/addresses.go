@@ -1,0 +1,198 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"ipoibd/verbs"
+)
+
+const (
+	minMTU     = 68 // RFC 791
+	minIPv6MTU = 1280
+	maxMTU     = 65520
+)
+
+var (
+	// Linux allows more, but '%' makes a name a pattern, and the rest trouble scripts.
+	interfaceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.+@-]{0,14}$`)
+	deviceName    = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$`)
+	netnsName     = regexp.MustCompile(`^[^/\pC]{1,255}$`)
+	hostName      = regexp.MustCompile(`^[A-Za-z]([A-Za-z0-9.-]{0,252})$`)
+)
+
+func parseInterface(text string) (string, error) {
+	if !interfaceName.MatchString(text) {
+		return "", unwanted(text, "1 to 15 letters, digits or _.+@-, such as ipoib0")
+	}
+	return text, nil
+}
+
+func parseNetns(text string) (string, error) {
+	if text != "" && !netnsName.MatchString(text) || text == "." || text == ".." {
+		return "", unwanted(text, "a name that `ip netns list` shows")
+	}
+	return text, nil
+}
+
+func setDevice(d *draft, text string, _ origin) error {
+	if text == "" || strings.EqualFold(text, "auto") {
+		return nil
+	}
+	name, portText, hasPort := strings.Cut(text, ":")
+	port, err := strconv.ParseUint(portText, 10, 8)
+	if !deviceName.MatchString(name) || hasPort && (err != nil || port == 0) {
+		return unwanted(text, "a name that `rdma link` shows, and perhaps a port from 1, such as mlx5_0:1")
+	}
+	d.Device, d.DevicePort = name, uint8(port)
+	return nil
+}
+
+func parsePKey(text string) (verbs.PKey, error) {
+	n, ok := parseNumber(text)
+	if !ok || n > 0xffff || n&0x7fff == 0 {
+		return 0, unwanted(text, "a 16-bit key other than 0 and 0x8000, such as 0x8001")
+	}
+	return verbs.PKey(n), nil
+}
+
+func parseQKey(text string) (verbs.QKey, error) {
+	n, ok := parseNumber(text)
+	if !ok || n > 0x7fffffff { // the top bit marks a controlled key
+		return 0, unwanted(text, "a key from 0 to 0x7fffffff, such as 0x0b1b")
+	}
+	return verbs.QKey(n), nil
+}
+
+func isUnicast(addr netip.Addr) bool { return addr.IsGlobalUnicast() || addr.IsLinkLocalUnicast() }
+
+func parseGID(text string) (netip.Addr, error) {
+	addr, err := netip.ParseAddr(text)
+	if err != nil || addr.Zone() != "" || !isUnicast(addr.Unmap()) {
+		return netip.Addr{}, unwanted(text, "a unicast GID or IP address, such as fe80::2:c903:1:2 or 192.0.2.1")
+	}
+	return addr.Unmap(), nil
+}
+
+// parsePrefix takes a prefix or a bare address, and keeps the host bits.
+func parsePrefix(text string) (netip.Prefix, bool) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		return hostPrefix(addr), addr.Zone() == ""
+	}
+	prefix, err := netip.ParsePrefix(text)
+	return prefix, err == nil
+}
+
+func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+func parseAddress(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || prefix.Addr().Is4In6() || !isUnicast(prefix.Addr()) || prefix.Bits() == 0 {
+		return netip.Prefix{}, unwanted(text, "a unicast address with its prefix length, such as 198.51.100.1/24")
+	}
+	return prefix, nil
+}
+
+func parseAllow(text string) (netip.Prefix, error) {
+	const mappedBits = 96
+	prefix, ok := parsePrefix(text)
+	if !ok {
+		return netip.Prefix{}, unwanted(text, "an address, a GID or a prefix, such as 192.0.2.0/24")
+	}
+	if prefix.Addr().Is4In6() && prefix.Bits() >= mappedBits { // a RoCE GID that stands for IPv4
+		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappedBits)
+	}
+	return prefix.Masked(), nil
+}
+
+// parseEndpoint takes ADDR, [ADDR], ADDR:PORT and [ADDR]:PORT.
+func parseEndpoint(text string) (netip.AddrPort, bool) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		return netip.AddrPortFrom(addr.Unmap(), DefaultPort), validZone(addr)
+	}
+	if strings.HasSuffix(text, "]") {
+		text += ":" + strconv.Itoa(DefaultPort)
+	}
+	endpoint, err := netip.ParseAddrPort(text)
+	addr := endpoint.Addr()
+	return netip.AddrPortFrom(addr.Unmap(), endpoint.Port()), err == nil && endpoint.Port() != 0 && validZone(addr)
+}
+
+func validZone(addr netip.Addr) bool {
+	return addr.Zone() == "" || addr.IsLinkLocalUnicast() && interfaceName.MatchString(addr.Zone())
+}
+
+func parseListen(text string) (netip.AddrPort, error) {
+	spelled := text
+	if strings.HasPrefix(text, ":") && strings.Count(text, ":") == 1 {
+		spelled = "[::]" + text
+	}
+	endpoint, ok := parseEndpoint(spelled)
+	switch {
+	case ok && endpoint.Addr().IsUnspecified():
+		return netip.AddrPortFrom(netip.Addr{}, endpoint.Port()), nil
+	case !ok || endpoint.Addr().IsMulticast():
+		return netip.AddrPort{}, unwanted(text, "an IP address of this host, a port or both, such as 192.0.2.1, :4755 or [2001:db8::1]:4755")
+	}
+	return endpoint, nil
+}
+
+func showListen(c *Config) string {
+	if !c.Listen.Addr().IsValid() {
+		return fmt.Sprintf(":%d", c.Listen.Port())
+	}
+	return c.Listen.String()
+}
+
+func parseMetricsListen(text string) (string, error) {
+	host, portText, splitErr := net.SplitHostPort(text)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	addr, addrErr := netip.ParseAddr(host)
+	if errors.Join(splitErr, portErr) != nil || port == 0 || addrErr != nil && host != "" && !hostName.MatchString(host) {
+		return "", unwanted(text, "an address and a port, such as 127.0.0.1:9755 or :9755")
+	}
+	if addrErr == nil {
+		return netip.AddrPortFrom(addr, uint16(port)).String(), nil
+	}
+	return fmt.Sprintf("%s:%d", strings.ToLower(host), port), nil
+}
+
+// peerEntry is one PREFIX=ADDR[:PORT].
+type peerEntry struct {
+	overlay  netip.Prefix // as written, with any host bits
+	underlay netip.AddrPort
+}
+
+func parsePeer(text string) (peerEntry, error) {
+	overlayText, underlayText, ok := strings.Cut(text, "=")
+	if !ok {
+		return peerEntry{}, unwanted(text, "OVERLAY=UNDERLAY, such as 198.51.100.2=192.0.2.2")
+	}
+	overlayText, underlayText = strings.TrimSpace(overlayText), strings.TrimSpace(underlayText)
+	overlay, ok := parsePrefix(overlayText)
+	if addr := overlay.Addr(); !ok || addr.Is4In6() || !isUnicast(addr) && (!addr.IsUnspecified() || overlay.IsSingleIP()) {
+		return peerEntry{}, unwanted(overlayText, "a unicast address or prefix before the =, such as 198.51.100.2 or 203.0.113.0/24")
+	}
+	underlay, ok := parseEndpoint(underlayText)
+	if !ok || !isUnicast(underlay.Addr()) {
+		return peerEntry{}, unwanted(underlayText, "a unicast IP address after the =, such as 192.0.2.2 or [2001:db8::2]:4755")
+	}
+	return peerEntry{overlay, underlay}, nil
+}
+
+// namesHost reports whether the entry gives an address, and not just a network.
+func (e peerEntry) namesHost() bool { return e.overlay.IsSingleIP() || e.overlay != e.overlay.Masked() }
+
+// route is the prefix behind the peer. "198.51.100.2/24" is the way to write an interface's
+// address, and stands for that one address.
+func (e peerEntry) route() netip.Prefix {
+	if e.namesHost() {
+		return hostPrefix(e.overlay.Addr())
+	}
+	return e.overlay
+}
