@@ -1,0 +1,307 @@
+// Package tun owns a multiqueue TUN interface: its packet queues, offloads and carrier,
+// the addresses and routes that we put on it, and news of what the host does to it.
+package tun
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	clonePath = "/dev/net/tun"
+	// maxQueues is the kernel's 256, less our anchor and one in systemd's store.
+	maxQueues = 254
+
+	packetFormat = unix.IFF_NO_PI | unix.IFF_VNET_HDR
+	offloads     = unix.TUN_F_CSUM | unix.TUN_F_TSO4 | unix.TUN_F_TSO6 | unix.TUN_F_TSO_ECN
+)
+
+// Config says which interface to open.
+type Config struct {
+	Name   string
+	Netns  string // as `ip netns` names it; empty: the process's own
+	Queues int
+	// Offload lets the host hand us TCP packets above the MTU, and unfinished checksums.
+	Offload bool
+}
+
+// Device is an open TUN interface. One goroutine calls its methods; each Queue may
+// have a goroutine of its own.
+type Device struct {
+	config Config
+	ns     namespace
+	lock   int
+	links  *netlink.Handle
+	rt     *rtnetlink
+	groups groupTables
+	watch  *watcher
+
+	index      atomic.Int32 // shared with the watcher
+	anchor     int
+	queues     []*Queue
+	adopted    bool
+	persistent bool
+	// added stands in for the mark on our addresses, which kernels before 5.18 drop.
+	added map[netip.Prefix]bool
+}
+
+// Open creates the interface, down and without carrier. If a multiqueue TUN device of that
+// name exists and nobody reads it, Open adopts it as it is. A failure leaves nothing behind.
+func Open(config Config) (*Device, error) {
+	if n := config.Name; n == "" || n == "." || n == ".." || len(n) >= unix.IFNAMSIZ ||
+		strings.ContainsAny(n, "/:% \t\n\v\f\r\x00") {
+		return nil, fmt.Errorf("%q cannot name an interface: use 1 to 15 bytes, without spaces, '/', ':' or '%%'", n)
+	}
+	if config.Queues < 1 || config.Queues > maxQueues {
+		return nil, fmt.Errorf("an interface cannot have %d queues: ask for 1 to %d", config.Queues, maxQueues)
+	}
+	ns, err := openNamespace(config.Netns)
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{config: config, ns: ns, lock: -1, anchor: -1, added: map[netip.Prefix]bool{}}
+	if err := ns.run(d.open); err != nil {
+		_ = d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *Device) open() (err error) {
+	if err := d.takeLock(); err != nil {
+		return err
+	}
+	if d.links, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+		return netlinkUnavailable(err)
+	}
+	if d.rt, err = openRtnetlink(); err != nil {
+		return netlinkUnavailable(err)
+	}
+	if d.watch, err = startWatcher(&d.index); err != nil {
+		return netlinkUnavailable(err)
+	}
+	if err := d.groups.open(); err != nil {
+		return err
+	}
+	return d.attach()
+}
+
+func netlinkUnavailable(err error) error {
+	return fmt.Errorf("open a netlink socket: %w: allow AF_NETLINK for this process", err)
+}
+
+// takeLock keeps out a second daemon, which the kernel would let attach silently. An
+// abstract socket name needs no directory or privilege, is local to the network namespace
+// just as the interface's name is, and is freed however the process ends.
+func (d *Device) takeLock() (err error) {
+	if d.lock, err = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err == nil {
+		err = unix.Bind(d.lock, &unix.SockaddrUnix{Name: "@ipoibd-lock/" + d.config.Name})
+	}
+	if errors.Is(err, unix.EADDRINUSE) {
+		return d.taken("is in use by another ipoibd", "stop that one")
+	}
+	if err != nil {
+		return fmt.Errorf("lock interface %q: %w: allow AF_UNIX for this process", d.config.Name, err)
+	}
+	return nil
+}
+
+func (d *Device) taken(how, remedy string) error {
+	return fmt.Errorf("interface %q %s: %s, or choose another name with --interface", d.config.Name, how, remedy)
+}
+
+// attach creates or adopts the interface and opens its queues. It runs inside the namespace.
+func (d *Device) attach() error {
+	if err := d.inspectExisting(); err != nil {
+		return err
+	}
+	if err := d.openAnchor(); err != nil {
+		return err
+	}
+	for range d.config.Queues {
+		q, err := openQueue(d.config.Name, d.persistent)
+		if err != nil {
+			return d.failed("open a queue of", err)
+		}
+		d.queues = append(d.queues, q)
+	}
+	link, err := d.links.LinkByName(d.config.Name)
+	if err != nil {
+		return d.failed("look up", err)
+	}
+	d.index.Store(int32(link.Attrs().Index))
+	if err := d.setOptions(); err != nil {
+		return d.failed("configure", err)
+	}
+	if d.adopted {
+		return nil
+	}
+	return d.SetCarrier(false)
+}
+
+// inspectExisting refuses an interface of our name that is not free to adopt.
+func (d *Device) inspectExisting() error {
+	d.adopted, d.persistent = false, false
+	link, err := d.links.LinkByName(d.config.Name)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return nil
+	}
+	if err != nil {
+		return d.failed("look up", err)
+	}
+	tun, ok := link.(*netlink.Tuntap)
+	switch {
+	case !ok || tun.Mode != netlink.TUNTAP_MODE_TUN || tun.Flags&netlink.TUNTAP_MULTI_QUEUE == 0:
+		return d.taken("exists and is not a multiqueue TUN device", "delete it")
+	case tun.Queues > 0, tun.DisabledQueues > 0 && tun.Flags&packetFormat != packetFormat:
+		return d.taken("is in use by another program", "stop that program")
+	}
+	d.adopted, d.persistent = true, !tun.NonPersist
+	return nil
+}
+
+// openAnchor opens the device's first queue and detaches it, so that it gets no packets.
+// Later queues inherit its virtio-net header, which water cannot ask for.
+func (d *Device) openAnchor() (err error) {
+	d.anchor, err = unix.Open(clonePath, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	switch {
+	case errors.Is(err, unix.EACCES), errors.Is(err, unix.EPERM):
+		return fmt.Errorf("open %s: %w: let this user read and write it (its usual mode is 0666)", clonePath, err)
+	case err != nil:
+		return fmt.Errorf("open %s: %w: run `modprobe tun`, and pass the device into any container", clonePath, err)
+	}
+	flags := uint16(unix.IFF_TUN | unix.IFF_MULTI_QUEUE | packetFormat)
+	if !d.adopted {
+		flags |= unix.IFF_TUN_EXCL
+	}
+	err = ioctlFlags(d.anchor, unix.TUNSETIFF, d.config.Name, flags)
+	if errors.Is(err, unix.EBUSY) {
+		return d.taken("was just created by another program", "stop that program")
+	}
+	if err == nil {
+		err = ioctlFlags(d.anchor, unix.TUNSETQUEUE, "", unix.IFF_DETACH_QUEUE)
+	}
+	if err != nil {
+		return d.failed("create", err)
+	}
+	return nil
+}
+
+func ioctlFlags(fd int, request uint, name string, flags uint16) error {
+	ifreq, err := unix.NewIfreq(name)
+	if err != nil {
+		return err
+	}
+	ifreq.SetUint16(flags)
+	return unix.IoctlIfreq(fd, request, ifreq)
+}
+
+// setOptions sets everything, since an adopted device has its last owner's options.
+func (d *Device) setOptions() error {
+	features := 0
+	if d.config.Offload {
+		features = offloads
+	}
+	if err := unix.IoctlSetPointerInt(d.anchor, unix.TUNSETVNETHDRSZ, HeaderSize); err != nil {
+		return err
+	}
+	if err := unix.IoctlSetPointerInt(d.anchor, unix.TUNSETVNETLE, 1); err != nil {
+		return err
+	}
+	if err := unix.IoctlSetInt(d.anchor, unix.TUNSETOFFLOAD, features); err != nil {
+		return err
+	}
+	return d.rt.promoteSecondaries(d.index.Load())
+}
+
+// failed words the failure of an action on the interface.
+func (d *Device) failed(action string, err error) error {
+	remedy := ""
+	switch {
+	case errors.Is(err, unix.EBADFD), errors.Is(err, unix.ENODEV), errors.As(err, new(netlink.LinkNotFoundError)):
+		err = errGone
+	case errors.Is(err, unix.EPERM):
+		remedy = ": run as root or with CAP_NET_ADMIN"
+	case errors.Is(err, unix.EMFILE):
+		remedy = ": raise the limit on open files (ulimit -n, or LimitNOFILE=)"
+	}
+	return fmt.Errorf("%s interface %q: %w%s", action, d.config.Name, err, remedy)
+}
+
+// Queues returns the packet queues, which are valid until Recreate or Close.
+func (d *Device) Queues() []*Queue { return d.queues }
+
+// Adopted reports whether the interface was there before we opened it.
+func (d *Device) Adopted() bool { return d.adopted }
+
+// Anchor returns the descriptor of a detached queue, which stays the Device's. While any
+// process holds a copy, the interface outlives the Device and the next Open adopts it.
+func (d *Device) Anchor() int { return d.anchor }
+
+// Anchors reports whether fd is a queue of an existing interface called name.
+func Anchors(fd int, name string) bool {
+	var ifreq unix.Ifreq
+	return unix.IoctlIfreq(fd, unix.TUNGETIFF, &ifreq) == nil && ifreq.Name() == name
+}
+
+// SetCarrier tells the host whether the link can carry packets. Addresses and routes stay.
+func (d *Device) SetCarrier(on bool) error {
+	value := 0
+	if on {
+		value = 1
+	}
+	if err := unix.IoctlSetPointerInt(d.anchor, unix.TUNSETCARRIER, value); err != nil {
+		return d.failed("set the carrier of", err)
+	}
+	return nil
+}
+
+// Recreate replaces an interface that is gone with a new, empty one, keeping the lock
+// throughout. Nobody may be using the old queues. After a failure it may be called again.
+func (d *Device) Recreate() error {
+	d.detach()
+	clear(d.added)
+	err := d.ns.run(d.attach)
+	if err != nil {
+		d.detach()
+	}
+	return err
+}
+
+func (d *Device) detach() {
+	for _, q := range d.queues {
+		closeFD(&q.fd)
+	}
+	closeFD(&d.anchor)
+	d.queues = nil
+	d.index.Store(0)
+}
+
+// Close removes the interface, unless a copy of its anchor is held or it was made persistent
+// by someone else. Nobody may be using the queues. Close may be repeated.
+func (d *Device) Close() error {
+	if d.watch != nil {
+		d.watch.close()
+	}
+	d.detach()
+	d.groups.close()
+	if d.rt != nil {
+		d.rt.close()
+	}
+	if d.links != nil {
+		d.links.Close()
+	}
+	d.ns.close()
+	closeFD(&d.lock)
+	return nil
+}
+
+// Persistent reports whether the interface was made to outlive all its descriptors, as
+// `ip tuntap add` does.
+func (d *Device) Persistent() bool { return d.persistent }

@@ -1,0 +1,82 @@
+package tun
+
+import (
+	"fmt"
+	"os"
+	"unsafe"
+
+	"github.com/songgao/water"
+	"golang.org/x/sys/unix"
+)
+
+// HeaderSize is the length of the little-endian virtio-net header that precedes
+// every packet read from or written to a Queue.
+const HeaderSize = 10
+
+var errGone = fmt.Errorf("the TUN device is gone: %w", os.ErrClosed)
+
+// Queue is one of a Device's packet queues. Its calls never block or allocate, and
+// bypass Go's poller and scheduler: the owner waits on FD by itself.
+type Queue struct {
+	fd int
+}
+
+// FD is readable while a packet waits, and reports an error once the device is gone.
+func (q *Queue) FD() int { return q.fd }
+
+// Read takes one header and packet. The error is unix.EAGAIN if none waits, and
+// matches os.ErrClosed once the device is gone.
+func (q *Queue) Read(p []byte) (int, error) { return q.transfer(unix.SYS_READ, p) }
+
+// Write hands one header and packet to the host. The error is unix.EIO while the
+// interface is down, and matches os.ErrClosed once the device is gone.
+func (q *Queue) Write(p []byte) (int, error) { return q.transfer(unix.SYS_WRITE, p) }
+
+func (q *Queue) transfer(call uintptr, p []byte) (int, error) {
+	n, _, errno := unix.RawSyscall(call, uintptr(q.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EBADFD, unix.EBADF:
+		return 0, errGone
+	default:
+		return 0, errno // below 256, so the conversion does not allocate
+	}
+}
+
+// openQueue attaches a queue to an existing device. Water always sets or clears the
+// device's persistence, so it has to be told what to keep.
+func openQueue(name string, persistent bool) (*Queue, error) {
+	opened, err := water.New(water.Config{
+		DeviceType:             water.TUN,
+		PlatformSpecificParams: water.PlatformSpecificParams{Name: name, MultiQueue: true, Persist: persistent},
+	})
+	if err != nil {
+		return nil, err
+	}
+	// Water's file is registered with Go's poller, which would wake a second thread for
+	// every packet. Closing it ends the registration, and a duplicate keeps the queue.
+	defer opened.Close()
+	file, ok := opened.ReadWriteCloser.(*os.File)
+	if !ok {
+		return nil, fmt.Errorf("water returned a %T, not a file", opened.ReadWriteCloser)
+	}
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	q := &Queue{fd: fd}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		closeFD(&q.fd)
+		return nil, err
+	}
+	return q, nil
+}
+
+// closeFD closes a descriptor once. Nothing that we close has unwritten data to lose.
+func closeFD(fd *int) {
+	if *fd >= 0 {
+		_ = unix.Close(*fd)
+		*fd = -1
+	}
+}

@@ -1,0 +1,103 @@
+package tun
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
+)
+
+// watcher turns the kernel's news into a signal to look again. It builds no picture of its
+// own, because news can be lost and the kernel removes IPv4 routes without any.
+type watcher struct {
+	socket  *os.File
+	index   *atomic.Int32
+	known   atomic.Pointer[[]host.Route] // as last observed; nil while that is being done
+	changes chan struct{}
+	done    chan struct{}
+}
+
+// Changes gets a value after the interface's state, addresses or routes may have changed.
+// Many changes may share one value; Observe tells what they came to.
+func (d *Device) Changes() <-chan struct{} { return d.watch.changes }
+
+func startWatcher(index *atomic.Int32) (*watcher, error) {
+	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
+		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_NEXTHOP-1)
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
+		closeFD(&fd)
+		return nil, err
+	}
+	w := &watcher{
+		socket:  os.NewFile(uintptr(fd), "netlink"),
+		index:   index,
+		changes: make(chan struct{}, 1),
+		done:    make(chan struct{}),
+	}
+	go w.run()
+	return w, nil
+}
+
+func (w *watcher) run() {
+	defer close(w.done)
+	buffer := make([]byte, 32<<10)
+	for {
+		n, err := w.socket.Read(buffer)
+		if errors.Is(err, os.ErrClosed) {
+			return
+		}
+		// Any other error is an overflow, and what was lost may have been about us.
+		if err != nil || len(w.changes) == 0 && w.concernsUs(buffer[:n]) {
+			select {
+			case w.changes <- struct{}{}:
+			default:
+			}
+		}
+	}
+}
+
+func (w *watcher) concernsUs(datagram []byte) bool {
+	messages, err := syscall.ParseNetlinkMessage(datagram)
+	return err != nil || slices.ContainsFunc(messages, func(m syscall.NetlinkMessage) bool {
+		switch m.Header.Type {
+		case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR:
+			const indexOffset = 4 // in both ifinfomsg and ifaddrmsg
+			return len(m.Data) > indexOffset && int32(number(m.Data[indexOffset:])) == w.index.Load()
+		case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+			r, ok := parseRoute(m.Data)
+			if _, ours := r.hopBy(w.index.Load()); ours || r.nexthopID != 0 && len(r.hops) == 0 {
+				return true
+			}
+			// A route that replaces one of ours is announced only under its own interface.
+			return m.Header.Flags&unix.NLM_F_REPLACE != 0 && (!ok || w.mayHaveRoute(r.destination))
+		default: // nexthop objects, and the loss of any address: our routes may have used it
+			return true
+		}
+	})
+}
+
+func (w *watcher) mayHaveRoute(destination netip.Prefix) bool {
+	known := w.known.Load()
+	if known == nil {
+		return true
+	}
+	_, found := slices.BinarySearchFunc(*known, destination, func(r host.Route, p netip.Prefix) int {
+		return r.Destination.Compare(p)
+	})
+	return found
+}
+
+func (w *watcher) close() {
+	_ = w.socket.Close()
+	<-w.done
+}
