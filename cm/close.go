@@ -1,0 +1,166 @@
+package cm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+)
+
+const (
+	// quiesceTimeout bounds the wait for the last sends of a closing connection.
+	quiesceTimeout = 300 * time.Millisecond
+	// disconnectTimeout bounds the wait for a DREP. It outlasts the peer's quiesceTimeout.
+	disconnectTimeout = 500 * time.Millisecond
+)
+
+// CloseInbound ends a worker's inbound connections without loss, so that the receive buffers
+// which they might hold can be taken back. With only set, it ends just that one.
+func (m *Manager) CloseInbound(now time.Time, worker int, only ConnID) {
+	m.now = now
+	m.closeWhere(stats.CloseRecovery, func(c *conn) bool {
+		return c.direction == inbound && c.worker == worker && (only == 0 || c.id == only)
+	})
+}
+
+func (m *Manager) closeWhere(why stats.Close, match func(*conn) bool) {
+	for _, c := range slices.Clone(m.all) {
+		if match(c) {
+			m.close(c, why)
+		}
+	}
+}
+
+// close ends a connection so that nothing in flight is lost. A sender waits for its
+// acknowledgements before the DREQ or the DREP, and a receiver listens until then.
+func (m *Manager) close(c *conn, why stats.Close) {
+	switch {
+	case c.state > established:
+	case c.inSetup():
+		m.abort(c, why)
+	case c.direction == outbound:
+		m.cfg.Stats.Closes[why].Add(1)
+		m.enter(c, quiescing, m.now.Add(quiesceTimeout))
+		c.qp.Quiesce()
+	default:
+		m.cfg.Stats.Closes[why].Add(1)
+		m.disconnect(c)
+	}
+}
+
+// disconnect sends the DREQ, or the DREP that the peer is waiting for.
+func (m *Manager) disconnect(c *conn) {
+	if err := m.cfg.Signaller.Disconnect(c.signal); err != nil || c.peerLeft {
+		m.drain(c)
+		return
+	}
+	m.enter(c, disconnecting, m.now.Add(disconnectTimeout))
+}
+
+func (m *Manager) onDisconnect(c *conn) {
+	c.peerLeft = true
+	switch {
+	case c.state == disconnecting:
+		m.disconnect(c) // our DREP arrived, or the DREQs crossed and the peer needs one
+	case c.direction == inbound:
+		m.cfg.Stats.Closes[stats.CloseByPeer].Add(1)
+		m.disconnect(c)
+	case c.inSetup():
+		m.fail(c, stats.CloseSetupFailed, errors.New("the peer disconnected during the handshake"))
+	case c.state == established:
+		// A DREQ does not say whether the peer found us idle or is going away.
+		m.close(c, stats.CloseByPeer)
+		m.check(c.peer)
+	}
+}
+
+// fail ends a connection that went wrong, and draws the conclusion about its peer.
+func (m *Manager) fail(c *conn, why stats.Close, cause error) {
+	l, was := c.lane(), c.state
+	if c.inSetup() {
+		why = stats.CloseSetupFailed
+	}
+	m.abort(c, why)
+	switch p := c.peer; {
+	case was > established:
+	case c.direction == inbound:
+		p.lastErr = cause
+		m.cfg.Log.Warn("lost an inbound connection", "peer", p.name, "cause", cause)
+	case was == established:
+		m.markDown(p, cause)
+		m.cfg.Host.Suspect(p.id)
+		m.check(p)
+	default:
+		m.dialFailed(l, cause)
+	}
+}
+
+// abort ends a connection now, whatever is in flight.
+func (m *Manager) abort(c *conn, why stats.Close) {
+	switch c.state {
+	case resolving, requesting:
+		l := c.lane()
+		m.discard(c, why)
+		m.enqueue(l) // its packets still wait, unless the caller gives them up
+	case accepting:
+		// Our REP is out, so the peer may have sent.
+		m.cfg.Stats.Closes[why].Add(1)
+		m.release(c)
+		m.drain(c)
+	case established:
+		m.cfg.Stats.Closes[why].Add(1)
+		fallthrough
+	case quiescing:
+		if err := m.cfg.Signaller.Disconnect(c.signal); err != nil {
+			m.cfg.Log.Debug("could not disconnect", "peer", c.peer.name, "cause", err)
+		}
+		fallthrough
+	case disconnecting:
+		m.drain(c)
+	}
+}
+
+// discard reaps at once a connection that never ran: there is nothing to wait for.
+func (m *Manager) discard(c *conn, why stats.Close) {
+	m.cfg.Stats.Closes[why].Add(1)
+	if c.qp == nil {
+		m.forget(c)
+		return
+	}
+	m.release(c)
+	m.enter(c, draining, time.Time{})
+	c.qp.Discard()
+}
+
+// drain has no deadline here: the worker keeps its own.
+func (m *Manager) drain(c *conn) {
+	m.enter(c, draining, time.Time{})
+	c.qp.Drain()
+}
+
+// expire acts on the deadlines that have passed.
+func (m *Manager) expire() {
+	for _, c := range m.timed {
+		if c.deadline.IsZero() || m.now.Before(c.deadline) {
+			continue
+		}
+		switch c.state {
+		case resolving, requesting:
+			m.cfg.Stats.Count(stats.EventDialTimeout)
+			m.fail(c, stats.CloseSetupFailed, fmt.Errorf(
+				"no answer within %v: the peer is off, cut off, frozen or very busy", m.cfg.DialTimeout))
+		case accepting:
+			m.abort(c, stats.CloseSetupFailed)
+		case quiescing:
+			m.abort(c, stats.CloseStalled)
+		case disconnecting:
+			m.drain(c)
+		}
+	}
+	m.timed = slices.DeleteFunc(m.timed, func(c *conn) bool {
+		c.isTimed = !c.deadline.IsZero()
+		return !c.isTimed
+	})
+}

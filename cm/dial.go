@@ -1,0 +1,247 @@
+package cm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"ipoibd/internal/signalling"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+const (
+	// maxDials bounds the dials in progress. Peers that are down start one only while half
+	// are free, so that they cannot keep a healthy peer waiting.
+	maxDials = 64
+
+	// The pause between failed dials while packets wait, doubling. Its end and the dial
+	// timeout add up to how late we can be to notice that a peer is back.
+	firstBackoff, lastBackoff = 100 * time.Millisecond, time.Second
+	// The same while nothing waits, and a dial only keeps the peer's state true.
+	firstRecheck, lastRecheck = 2 * time.Second, 30 * time.Second
+
+	maxStaleRetries = 3
+)
+
+// Demand says that a worker has packets for a peer and no connection to it. The answer is
+// Start on a queue pair of that worker, or Unreachable.
+func (m *Manager) Demand(now time.Time, id PeerID, worker int) {
+	m.now = now
+	p := m.peers[id]
+	if p == nil || !p.dialled || m.stopping {
+		m.cfg.Host.Unreachable(id, worker)
+		return
+	}
+	l := &p.lanes[worker]
+	l.wanted = true
+	m.enqueue(l)
+}
+
+// check finds out whether a peer is there, by connecting and closing again.
+func (m *Manager) check(p *peer) {
+	if p.dialled && !m.stopping {
+		p.lanes[0].check = true
+		m.enqueue(&p.lanes[0])
+	}
+}
+
+func (m *Manager) enqueue(l *lane) {
+	if !l.isWaiting {
+		l.isWaiting, l.deferred = true, false
+		m.waiting = append(m.waiting, l)
+	}
+}
+
+// startDials dials for the waiting lanes that may, and returns when the next back-off ends.
+func (m *Manager) startDials() (next time.Time) {
+	waiting := m.waiting
+	m.waiting = nil
+	var still []*lane
+	for _, l := range waiting {
+		switch p := l.peer; {
+		case !l.wanted && !l.check || m.stopping:
+			l.isWaiting = false
+			continue
+		case l.conn != nil && l.conn.state == established && !l.wanted:
+			l.check, l.isWaiting = false, false
+			continue
+		case l.conn != nil:
+			// Either it will serve the lane, or it must be gone before the next begins.
+		case m.now.Before(p.retryAt):
+			next = earliest(next, p.retryAt)
+		case m.mustDefer(p):
+			if !l.deferred {
+				l.deferred = true
+				m.cfg.Stats.Count(stats.EventDialDeferred)
+			}
+		default:
+			l.isWaiting = false
+			m.dial(l)
+			continue
+		}
+		still = append(still, l)
+	}
+	if len(m.waiting) > 0 {
+		next = m.now // a dial that failed on the spot has put lanes back
+	}
+	m.waiting = slices.Concat(still, m.waiting)
+	return next
+}
+
+// mustDefer reports whether a dial has to wait for other connections to get on.
+func (m *Manager) mustDefer(p *peer) bool {
+	dials := m.count(outbound, established)
+	if dials >= maxDials || p.failures > 0 && dials >= maxDials/2 {
+		return true
+	}
+	// At the limit, it is worth waiting for the connections that are about to go.
+	limit := m.cfg.OutboundLimit
+	return m.count(outbound, stateCount) >= limit && m.count(outbound, quiescing) < limit
+}
+
+func (m *Manager) dial(l *lane) {
+	if m.count(outbound, stateCount) >= m.cfg.OutboundLimit {
+		m.cfg.Stats.Count(stats.EventConnectionLimit)
+		m.dialFailed(l, fmt.Errorf("all %d outbound connections are in use: raise --max-connections",
+			m.cfg.OutboundLimit))
+		return
+	}
+	signal, err := m.cfg.Signaller.Resolve(l.peer.target)
+	if err != nil {
+		m.dialFailed(l, err)
+		return
+	}
+	c := m.newConn(l.peer, outbound, l.worker, signal, resolving)
+	c.checkOnly, l.conn = !l.wanted, c
+	m.enter(c, resolving, m.now.Add(m.cfg.DialTimeout))
+}
+
+func (m *Manager) onResolved(c *conn) {
+	if err := m.request(c); err != nil {
+		m.fail(c, stats.CloseSetupFailed, err)
+		return
+	}
+	m.enter(c, requesting, c.deadline)
+}
+
+func (m *Manager) request(c *conn) error {
+	qp, err := m.cfg.Host.NewQP(c.id, c.peer.id, c.worker, false)
+	if err != nil {
+		return err
+	}
+	c.qp = qp
+	if err := m.advance(c, verbs.StateInit); err != nil {
+		return err
+	}
+	hello := m.hello()
+	hello.Worker, hello.Lane, hello.Dial = uint8(c.worker), uint32(c.peer.id), uint32(c.id)
+	return m.cfg.Signaller.Connect(c.signal, signalling.Params{
+		QPN: qp.QPN(), SRQ: m.cfg.SRQ, RetryCount: m.cfg.RetryCount, RNRRetry: m.cfg.RNRRetry,
+		PrivateData: hello.Bytes(),
+	})
+}
+
+func (m *Manager) onReply(c *conn, ev signalling.Event) {
+	if err := m.confirm(c, ev); err != nil {
+		m.fail(c, stats.CloseSetupFailed, err)
+		return
+	}
+	m.dropOutlived(c)
+	m.cfg.Stats.ConnectTime.Observe(m.now.Sub(c.began))
+	l := c.lane()
+	c.checkOnly = !l.wanted
+	l.wanted, l.check, c.peer.staleRetries = false, false, 0
+	m.establish(c)
+	if c.checkOnly {
+		m.cfg.Stats.Closes[stats.CloseChecked].Add(1)
+		m.disconnect(c)
+		return
+	}
+	c.qp.Start(c.peer.terms)
+}
+
+func (m *Manager) confirm(c *conn, ev signalling.Event) (err error) {
+	if c.theirs, err = wire.ParseHello(ev.PrivateData); err != nil {
+		return fmt.Errorf("the listener there does not speak IPoIB: %w", err)
+	}
+	if err := m.advance(c, verbs.StateRTR, verbs.StateRTS); err != nil {
+		return err
+	}
+	return m.cfg.Signaller.Establish(c.signal)
+}
+
+func (m *Manager) establish(c *conn) {
+	c.lastUsed, c.lastHeard = m.now, m.now
+	c.peer.terms = wire.Agree(m.hello(), c.theirs)
+	m.enter(c, established, time.Time{})
+	m.markUp(c.peer)
+	m.cfg.Log.Debug("connected", "peer", c.peer.name, "inbound", c.direction == inbound,
+		"worker", c.worker, "qpn", c.qp.QPN(), "mtu", c.peer.terms.MTU)
+}
+
+// dialFailed gives up the lane's waiting packets and delays the peer's next dial.
+func (m *Manager) dialFailed(l *lane, cause error) {
+	p := l.peer
+	if l.wanted {
+		m.cfg.Host.Unreachable(p.id, l.worker)
+	}
+	l.wanted, l.check = false, false
+	p.retryAt = m.now.Add(m.jitter(backoff(firstBackoff, lastBackoff, p.failures)))
+	p.failures++
+	p.staleRetries = 0
+	if p.established(outbound) > 0 {
+		p.lastErr = cause // another worker's connection shows that it is there
+		return
+	}
+	m.markDown(p, cause)
+	m.cfg.Host.Suspect(p.id)
+}
+
+func (m *Manager) onReject(c *conn, ev signalling.Event) {
+	class, cause := explainReject(ev)
+	m.cfg.Stats.RejectsReceived[class].Add(1)
+	neverStarted := ev.Reason == signalling.RejectTimeout || ev.Reason == signalling.RejectStale
+	switch l := c.lane(); {
+	case c.state == accepting && (neverStarted || !m.cfg.SRQ):
+		m.discard(c, stats.CloseSetupFailed)
+	case c.state == requesting && ev.Reason == signalling.RejectStale && c.peer.staleRetries < maxStaleRetries:
+		// The REJ came with a DREQ that clears the old connection away.
+		c.peer.staleRetries++
+		m.discard(c, stats.CloseSetupFailed)
+		m.enqueue(l)
+	default:
+		m.fail(c, stats.CloseError, cause)
+	}
+}
+
+func explainReject(ev signalling.Event) (stats.Reject, error) {
+	switch ev.Reason {
+	case signalling.RejectNoListener:
+		return stats.RejectNoListener, errors.New("nothing listens there: start ipoibd on the peer, or check the port")
+	case signalling.RejectStale:
+		return stats.RejectStale, errors.New("the peer still holds an earlier connection of this queue pair number")
+	case signalling.RejectTimeout:
+		return stats.RejectTimeout, errors.New("the peer gave up on the handshake")
+	case signalling.RejectNoQP:
+		return stats.RejectLimit, errors.New("refused: the peer has no queue pair to spare")
+	}
+	if hello, err := wire.ParseHello(ev.PrivateData); err == nil {
+		if r, known := refusals[hello.Refusal]; known {
+			return r.class, errors.New("refused: " + r.toDialler)
+		}
+	}
+	return stats.RejectOther, fmt.Errorf("refused with REJ reason %d", ev.Reason)
+}
+
+// backoff returns first, doubled for each failure, up to last.
+func backoff(first, last time.Duration, failures int) time.Duration {
+	return min(first<<min(failures, 16), last)
+}
+
+// jitter returns between half of d and d, so that nodes that failed together drift apart.
+func (m *Manager) jitter(d time.Duration) time.Duration {
+	return d/2 + time.Duration(m.cfg.Rand.Int64N(int64(d/2)+1))
+}

@@ -1,0 +1,105 @@
+package cm
+
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+)
+
+// What one sweep may start. The bounds keep a thousand idle connections from costing the
+// busy ones anything; beyond them, each connection's turn comes later.
+const (
+	probesPerSecond = 20
+	checksPerSweep  = 8
+	reapsPerSweep   = 64
+)
+
+// sweep looks over all connections for idleness and for peers that have gone quiet.
+// Polling counters here keeps clocks and lists off the packets' path.
+func (m *Manager) sweep() {
+	period := time.Second
+	for _, timer := range []time.Duration{m.cfg.IdleTimeout, m.cfg.Keepalive} {
+		if timer > 0 {
+			period = min(period, max(timer/4, time.Second/probesPerSecond))
+		}
+	}
+	m.nextSweep = m.now.Add(period)
+
+	var idle, unheard []*conn
+	for _, c := range m.all {
+		if c.state != established {
+			continue
+		}
+		used, heard := c.qp.Activity()
+		if used != c.used {
+			c.used, c.lastUsed = used, m.now
+		}
+		if heard != c.heard {
+			c.heard, c.lastHeard = heard, m.now
+		}
+		switch {
+		case m.cfg.IdleTimeout > 0 && m.now.Sub(c.lastUsed) >= m.idleLimit(c, period):
+			idle = append(idle, c)
+		case m.cfg.Keepalive > 0 && m.now.Sub(c.lastHeard) >= m.cfg.Keepalive &&
+			(m.cfg.Hello.Features & c.theirs.Features).Has(wire.FeatureProbe):
+			unheard = append(unheard, c)
+		}
+	}
+
+	slices.SortStableFunc(idle, func(a, b *conn) int { return a.lastUsed.Compare(b.lastUsed) })
+	for _, c := range idle[:min(len(idle), reapsPerSweep)] {
+		m.close(c, stats.CloseIdle)
+	}
+	m.probe(unheard, int(period*probesPerSecond/time.Second))
+	m.recheck()
+}
+
+// idleLimit lets the sender close first, which spares it wondering why we did.
+func (m *Manager) idleLimit(c *conn, period time.Duration) time.Duration {
+	if c.direction == inbound {
+		return m.cfg.IdleTimeout + 2*period
+	}
+	return m.cfg.IdleTimeout
+}
+
+// probe tests up to budget connections, those unheard the longest first.
+func (m *Manager) probe(unheard []*conn, budget int) {
+	// Three of the sender's probes have gone missing, if it has as many connections as we do.
+	silence := 3 * max(m.cfg.Keepalive, time.Duration(len(m.all))*time.Second/probesPerSecond)
+	slices.SortStableFunc(unheard, func(a, b *conn) int { return a.lastHeard.Compare(b.lastHeard) })
+	for _, c := range unheard {
+		switch p := c.peer; {
+		case budget == 0:
+			return
+		case c.direction == outbound:
+			budget--
+			c.lastHeard = m.now
+			c.qp.Probe()
+		case m.now.Sub(c.lastHeard) < silence:
+		case p.isDown:
+			m.abort(c, stats.CloseError)
+		case p.dialled && !m.now.Before(p.checkAt) && p.established(outbound) == 0:
+			// We only receive from this peer, so nothing else would show that it died.
+			budget--
+			p.checkAt = m.now.Add(silence)
+			m.check(p)
+		}
+	}
+}
+
+// recheck dials peers that are down now and then, so that their state heals without traffic.
+func (m *Manager) recheck() {
+	m.down = slices.DeleteFunc(m.down, func(p *peer) bool {
+		p.isListed = p.isDown && p.dialled
+		return !p.isListed
+	})
+	slices.SortStableFunc(m.down, func(a, b *peer) int { return a.checkAt.Compare(b.checkAt) })
+	for _, p := range m.down[:min(len(m.down), checksPerSweep)] {
+		if !m.now.Before(p.checkAt) {
+			p.checkAt = m.now.Add(lastRecheck)
+			m.check(p)
+		}
+	}
+}
