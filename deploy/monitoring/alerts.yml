@@ -1,0 +1,92 @@
+# Prometheus alert rules. They expect the scrape job to be named "ipoibd".
+groups:
+  - name: ipoibd
+    rules:
+      - alert: IpoibdDown
+        expr: up{job="ipoibd"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} cannot be scraped"
+          action: "Run: systemctl status 'ipoibd@*'"
+
+      - alert: IpoibdUnhealthy
+        expr: ipoibd_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} cannot carry traffic"
+          action: "Run: ipoibd status; ipoibd doctor"
+
+      - alert: IpoibdRestarting
+        expr: changes(process_start_time_seconds{job="ipoibd"}[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} keeps restarting"
+          action: "Run: journalctl -u 'ipoibd@*'"
+
+      - alert: IpoibdReloadFailed
+        expr: ipoibd_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} refused its configuration"
+          action: "Run ipoibd check on the file before the next restart"
+
+      - alert: IpoibdFabricFlapping
+        expr: increase(ipoibd_events_total{event="fabric_reopened"}[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The RDMA port of {{ $labels.instance }} keeps changing"
+          action: "Check the cable, the switch port and the subnet manager"
+
+      # The reasons left out are part of normal work, or the fault of whoever sent the packet.
+      - alert: IpoibdDroppingPackets
+        expr: |
+          sum without (reason) (rate(ipoibd_dropped_packets_total{reason!~"own_multicast|no_multicast|no_peer|too_big|unresolved"}[5m]))
+            > 1 + 0.01 * sum without (transport) (rate(ipoibd_packets_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} drops over 1% of {{ $labels.direction }} packets"
+          action: "Run ipoibd status for the reasons"
+
+      - alert: IpoibdCompletionErrors
+        expr: rate(ipoibd_completion_errors_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Work requests on {{ $labels.instance }} keep failing with {{ $labels.status }}"
+          action: "Run ipoibd ping with a large --size to look for loss or an MTU black hole"
+
+      - alert: IpoibdConnectionsNearLimit
+        expr: sum without (state) (ipoibd_connections) > 0.9 * ipoibd_connections_limit
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} is near its limit of {{ $labels.direction }} connections"
+          action: "Raise max-connections, or lower idle-timeout"
+
+      - alert: IpoibdMulticastJoinFailed
+        expr: ipoibd_multicast_groups{state="failed"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} cannot join a multicast group"
+          action: "Run ipoibd status for the group and the cause"
+
+      - alert: IpoibdDuplicateAddress
+        expr: increase(ipoibd_events_total{event="duplicate_address"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Another node claims an address of {{ $labels.instance }}"
+          action: "The daemon's log names the address"
+
+      # Needs metrics-per-peer.
+      - alert: IpoibdPeerDown
+        expr: ipoibd_peer_state{state="down"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "ipoibd on {{ $labels.instance }} cannot reach {{ $labels.peer }}"
+          action: "Run ipoibd status for the peer's last error"
