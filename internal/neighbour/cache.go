@@ -1,0 +1,140 @@
+package neighbour
+
+import (
+	"container/heap"
+	"container/list"
+	"net/netip"
+	"time"
+)
+
+// phase is what an entry's timer is waiting for.
+type phase uint8
+
+const (
+	settled        phase = iota // the next check
+	askingDirectly              // the answer to a unicast request
+	askingGroup                 // the answer to a broadcast or multicast request
+)
+
+type entry struct {
+	ip        netip.Addr
+	neighbour Neighbour  // zero until resolved
+	source    netip.Addr // the hint given to Resolve
+
+	phase  phase
+	due    time.Time
+	waited time.Duration // in this round of askingGroup, by the time that due comes
+
+	asked, confirmed, lastUsed time.Time
+
+	heapIndex int
+	list      *list.List
+	element   *list.Element
+}
+
+func (e *entry) known() bool { return e.neighbour != Neighbour{} }
+
+// moveTo makes e the most recent entry of l.
+func (e *entry) moveTo(l *list.List) {
+	if e.list != nil {
+		e.list.Remove(e.element)
+	}
+	e.list, e.element = l, l.PushBack(e)
+}
+
+// oldest returns the least recently used entry of l, or nil.
+func oldest(l *list.List) *entry {
+	if l.Len() == 0 {
+		return nil
+	}
+	e, _ := l.Front().Value.(*entry)
+	return e
+}
+
+// add makes an entry, for which there must be room. The caller sets its timer.
+func (t *Table) add(now time.Time, ip netip.Addr, l *list.List) *entry {
+	e := &entry{ip: ip, due: now, lastUsed: now}
+	t.entries[ip] = e
+	heap.Push(&t.timers, e)
+	e.moveTo(l)
+	return e
+}
+
+func (t *Table) remove(e *entry) {
+	delete(t.entries, e.ip)
+	heap.Remove(&t.timers, e.heapIndex)
+	e.list.Remove(e.element)
+}
+
+// lose removes an entry and says so. For one that was never resolved, that is always a failure.
+func (t *Table) lose(e *entry, failed bool) {
+	t.remove(e)
+	t.link.Lost(e.ip, failed || !e.known())
+}
+
+func (t *Table) markUsed(now time.Time, e *entry) {
+	e.lastUsed = now
+	e.moveTo(&t.used)
+}
+
+func (t *Table) schedule(e *entry, due time.Time) {
+	e.due = due
+	heap.Fix(&t.timers, e.heapIndex)
+}
+
+// makeSpareRoom makes room for one entry, if it can do so at no cost to traffic.
+// This is all that other nodes' requests can do to the cache.
+func (t *Table) makeSpareRoom(now time.Time) bool {
+	for len(t.entries) >= t.cfg.Limit {
+		e := oldest(&t.spare)
+		switch {
+		case e == nil:
+			return false
+		case t.link.InUse(e.ip):
+			t.markUsed(now, e)
+		default:
+			t.lose(e, false)
+		}
+	}
+	return true
+}
+
+// makeRoom makes room for one entry. Unfinished resolutions go before entries in use,
+// so a scan of dead addresses displaces at most one of those.
+func (t *Table) makeRoom(now time.Time) {
+	switch {
+	case t.makeSpareRoom(now):
+	case t.pending.Len() > 0:
+		t.lose(oldest(&t.pending), true)
+	default:
+		t.lose(oldest(&t.used), false)
+	}
+}
+
+// timerHeap orders entries by their timers, for package heap.
+type timerHeap []*entry
+
+func (h *timerHeap) Len() int { return len(*h) }
+
+func (h *timerHeap) Less(i, j int) bool { return (*h)[i].due.Before((*h)[j].due) }
+
+func (h *timerHeap) Swap(i, j int) {
+	s := *h
+	s[i], s[j] = s[j], s[i]
+	s[i].heapIndex, s[j].heapIndex = i, j
+}
+
+func (h *timerHeap) Push(x any) {
+	e, _ := x.(*entry)
+	e.heapIndex = len(*h)
+	*h = append(*h, e)
+}
+
+func (h *timerHeap) Pop() any {
+	s := *h
+	last := len(s) - 1
+	e := s[last]
+	s[last] = nil
+	*h = s[:last]
+	return e
+}

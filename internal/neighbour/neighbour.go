@@ -1,0 +1,140 @@
+// Package neighbour does ARP and IPv6 neighbour discovery for an IPoIB link, as a TUN device
+// cannot. It has no clock, goroutine or I/O: the same calls always have the same effects.
+package neighbour
+
+import (
+	"container/list"
+	"math/rand/v2"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+// The timers. A dead or restarted neighbour that is in use is noticed within
+// RevalidateInterval + UnicastTimeout + ResolveTimeout.
+const (
+	// FirstRetry is the wait after the first request to a group. Each later wait is twice as long.
+	FirstRetry = 100 * time.Millisecond
+	// ResolveTimeout is how long requests to a group may go unanswered: five of them.
+	ResolveTimeout = 31 * FirstRetry
+	// RevalidateInterval is the longest time between checks of an entry.
+	RevalidateInterval = 30 * time.Second
+	// RevalidateJitter is the most by which a check comes early, so that nodes do not ask in step.
+	RevalidateJitter = 5 * time.Second
+	// UnicastTimeout is the wait for a neighbour that was asked directly, before its group is asked.
+	UnicastTimeout = time.Second
+	// SuspicionGap is the least time from one request to the next that Revalidate causes.
+	SuspicionGap = 250 * time.Millisecond
+	// IdleTimeout is how long an entry may go unused. The next check then removes it.
+	IdleTimeout = 3 * time.Minute
+	// AnnounceInterval separates the Announcements of an address.
+	AnnounceInterval = time.Second
+	// DuplicateGap is the least time between two reports of the same duplicate address.
+	DuplicateGap = 10 * time.Second
+)
+
+const (
+	// Announcements is how many times an address is probed for and announced.
+	Announcements = 3
+	// DefaultLimit is the number of entries that a Table holds unless told otherwise.
+	DefaultLimit = 16384
+)
+
+// Neighbour is how a node is reached.
+type Neighbour struct {
+	Link   wire.LinkAddr
+	Advert wire.Advert
+}
+
+// Config describes the local node.
+type Config struct {
+	Self Neighbour
+	PKey verbs.PKey
+	// Stats counts duplicate addresses, and messages that are dropped as spoofed or not allowed.
+	// Malformed ones are the caller's to count.
+	Stats *stats.Set
+	Rand  *rand.Rand
+	Limit int // of entries; 0 means DefaultLimit
+}
+
+// Link is the world around a Table. Its methods are called synchronously,
+// and must not call back into the Table.
+type Link interface {
+	// Send sends a datagram, and may keep payload. A group has the QPN verbs.MulticastQPN.
+	Send(to wire.LinkAddr, typ wire.EtherType, payload []byte)
+	// Accepts reports whether n may speak as ip; if not, it is neither believed nor answered.
+	// A probe has an unspecified ip, and in IPv6 nothing in n but the GID that it came from.
+	Accepts(ip netip.Addr, n Neighbour) bool
+	// Resolved reports a neighbour that is new, or changed because it restarted or the address moved.
+	Resolved(ip netip.Addr, n Neighbour)
+	// Lost reports the end of an entry: failed if it got no answer, else it aged out or was evicted.
+	Lost(ip netip.Addr, failed bool)
+	// Answered reports each reply from a neighbour in the Table, after any Resolved.
+	Answered(ip netip.Addr)
+	// InUse reports whether traffic goes to ip. It is asked before revalidation or eviction.
+	InUse(ip netip.Addr) bool
+	// Duplicate reports that another node claims one of our addresses.
+	Duplicate(ip netip.Addr, by wire.LinkAddr)
+}
+
+// Table is a bounded cache of neighbours, and answers for the local addresses.
+// It is not safe for concurrent use.
+type Table struct {
+	cfg  Config
+	link Link
+
+	prefixes     []netip.Prefix // the local addresses, sorted
+	local        map[netip.Addr]*localAddr
+	nextAnnounce time.Time // zero if none is due
+	router       bool
+
+	entries map[netip.Addr]*entry
+	timers  timerHeap // every entry
+	// Each entry is also in one of these lists, with the least recently used in front.
+	spare, pending, used list.List
+}
+
+// New returns an empty Table.
+func New(cfg Config, link Link) *Table {
+	if cfg.Limit <= 0 {
+		cfg.Limit = DefaultLimit
+	}
+	return &Table{cfg: cfg, link: link, entries: map[netip.Addr]*entry{}}
+}
+
+// Len returns the number of entries, those being resolved included.
+func (t *Table) Len() int { return len(t.entries) }
+
+// Deadline returns when Tick is next needed, or the zero time for never.
+func (t *Table) Deadline() time.Time {
+	if len(t.timers) == 0 {
+		return t.nextAnnounce
+	}
+	return earlier(t.nextAnnounce, t.timers[0].due)
+}
+
+// Tick does what is due.
+func (t *Table) Tick(now time.Time) {
+	if !t.nextAnnounce.IsZero() && !t.nextAnnounce.After(now) {
+		t.announceDue(now)
+	}
+	for len(t.timers) > 0 && !t.timers[0].due.After(now) {
+		t.expire(now, t.timers[0])
+	}
+}
+
+// earlier returns the first of two deadlines, of which a may be the zero time for never.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// isHost reports whether ip can be the address of one interface on a link.
+func isHost(ip netip.Addr) bool {
+	return (ip.IsGlobalUnicast() || ip.IsLinkLocalUnicast()) && !ip.Is4In6()
+}

@@ -1,0 +1,93 @@
+package wire
+
+import (
+	"encoding/binary"
+	"net/netip"
+)
+
+// Advert tells other ipoibd nodes that the sender accepts librdmacm connections, which
+// the RC flag cannot: that promises IPoIB's service ID. The zero value is no advert.
+type Advert struct {
+	Port uint16
+}
+
+const (
+	advertMagic   = "IPBD"
+	advertVersion = 1
+	advertLen     = 8 // magic, version, a reserved byte, port
+)
+
+func (a Advert) appendTo(b []byte) []byte {
+	b = append(b, advertMagic...)
+	b = append(b, advertVersion, 0)
+	return binary.BigEndian.AppendUint16(b, a.Port)
+}
+
+// parseAdvert reads an advert of version 1 or later; later ones only add to its end.
+// Any other bytes are somebody else's padding or experiment.
+func parseAdvert(b []byte) Advert {
+	if len(b) < advertLen || string(b[:4]) != advertMagic || b[4] < advertVersion {
+		return Advert{}
+	}
+	return Advert{Port: binary.BigEndian.Uint16(b[6:])}
+}
+
+// ARP is a request or reply for IPv4 over InfiniBand (RFC 826, RFC 4391 §9.2).
+type ARP struct {
+	Reply              bool
+	Sender, Target     LinkAddr
+	SenderIP, TargetIP netip.Addr
+	Advert             Advert // the sender's, in a trailer
+}
+
+const (
+	// arpPrefix is hardware type 32, protocol IPv4, and the lengths of their addresses.
+	arpPrefix = "\x00\x20\x08\x00\x14\x04"
+
+	arpOperation = 6
+	arpSender    = 8
+	arpSenderIP  = arpSender + LinkAddrLen
+	arpTarget    = arpSenderIP + 4
+	arpTargetIP  = arpTarget + LinkAddrLen
+	arpLen       = arpTargetIP + 4
+
+	arpRequest = 1
+	arpReply   = 2
+)
+
+// ParseARP reads the payload of a TypeARP frame.
+func ParseARP(b []byte) (ARP, bool) {
+	if len(b) < arpLen || string(b[:arpOperation]) != arpPrefix {
+		return ARP{}, false
+	}
+	operation := binary.BigEndian.Uint16(b[arpOperation:])
+	if operation != arpRequest && operation != arpReply {
+		return ARP{}, false
+	}
+	return ARP{
+		Reply:    operation == arpReply,
+		Sender:   ParseLinkAddr([LinkAddrLen]byte(b[arpSender:])),
+		SenderIP: netip.AddrFrom4([4]byte(b[arpSenderIP:])),
+		Target:   ParseLinkAddr([LinkAddrLen]byte(b[arpTarget:])),
+		TargetIP: netip.AddrFrom4([4]byte(b[arpTargetIP:])),
+		Advert:   parseAdvert(b[arpLen:]),
+	}, true
+}
+
+// Bytes returns the message in wire form. Both of its IP addresses must be IPv4.
+func (m ARP) Bytes() []byte {
+	b := make([]byte, arpLen, arpLen+advertLen)
+	copy(b, arpPrefix)
+	b[arpOperation+1] = arpRequest
+	if m.Reply {
+		b[arpOperation+1] = arpReply
+	}
+	*(*[LinkAddrLen]byte)(b[arpSender:]) = m.Sender.Bytes()
+	*(*[4]byte)(b[arpSenderIP:]) = m.SenderIP.As4()
+	*(*[LinkAddrLen]byte)(b[arpTarget:]) = m.Target.Bytes()
+	*(*[4]byte)(b[arpTargetIP:]) = m.TargetIP.As4()
+	if m.Advert != (Advert{}) {
+		b = m.Advert.appendTo(b)
+	}
+	return b
+}
