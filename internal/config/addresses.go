@@ -42,6 +42,7 @@ func parseNetns(text string) (string, error) {
 
 func setDevice(d *draft, text string, _ origin) error {
 	if text == "" || strings.EqualFold(text, "auto") {
+		d.Device, d.DevicePort = "", 0
 		return nil
 	}
 	name, portText, hasPort := strings.Cut(text, ":")

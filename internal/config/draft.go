@@ -1,10 +1,153 @@
 package config
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // draft is a Config in the making. Its lists remember where each entry was given.
 type draft struct {
 	Config
 	addresses, allow []given[netip.Prefix]
 	peers            []given[peerEntry]
+	origins          map[string]origin // of each setting that was given
+}
+
+func newDraft() *draft { return &draft{Config: Default(), origins: map[string]origin{}} }
+
+// assignment is one setting as the command line or the file gives it.
+type assignment struct {
+	setting *setting
+	at      origin
+	texts   []given[string]
+}
+
+func (d *draft) assign(a assignment) error {
+	d.origins[a.setting.name] = a.at
+	for i, text := range a.texts {
+		if a.setting.isList() && i == a.setting.most {
+			return text.at.errorf("more than %d entries: merge some into prefixes, or remove some", a.setting.most)
+		}
+		if err := a.setting.set(d, trim(text.value), text.at); err != nil {
+			return text.at.errorf("%w", err)
+		}
+	}
+	return nil
+}
+
+// check applies the rules between settings that hold on every host.
+func (d *draft) check() error {
+	if d.CM == Native && len(d.peers) > 0 {
+		return d.origins["peer"].errorf("not possible with cm native, which learns each peer's queue pair by ARP: " +
+			"remove the peer entries (allow limits who may join), or use cm rdmacm")
+	}
+	if err := firstDuplicate(d.addresses, func(p netip.Prefix) netip.Prefix { return hostPrefix(p.Addr()) }); err != nil {
+		return err
+	}
+	if err := firstDuplicate(d.allow, func(p netip.Prefix) netip.Prefix { return p }); err != nil {
+		return err
+	}
+	if err := firstDuplicate(d.peers, peerEntry.route); err != nil {
+		return err
+	}
+	if err := d.scopeLinkLocalPeers(); err != nil {
+		return err
+	}
+	if err := d.checkIPv6MTU(); err != nil {
+		return err
+	}
+	return d.checkLoops()
+}
+
+func firstDuplicate[T any](entries []given[T], key func(T) netip.Prefix) error {
+	seen := make(map[netip.Prefix]int, len(entries))
+	for i, entry := range entries {
+		k := key(entry.value)
+		if first, ok := seen[k]; ok {
+			return entry.at.errorf("duplicate: %v is already given %s: remove one of the two", k, entries[first].at.place())
+		}
+		seen[k] = i
+	}
+	return nil
+}
+
+// scopeLinkLocalPeers gives a link-local peer the zone of the listening address, since
+// one file cannot know every node's name for the link.
+func (d *draft) scopeLinkLocalPeers() error {
+	for i, entry := range d.peers {
+		addr := entry.value.underlay.Addr()
+		if !addr.Is6() || !addr.IsLinkLocalUnicast() || addr.Zone() != "" {
+			continue
+		}
+		zone := d.Listen.Addr().Zone()
+		if zone == "" {
+			return entry.at.errorf("%v is link-local: add the network device that leads to it, as in %[1]v%%eth0", addr)
+		}
+		d.peers[i].value.underlay = netip.AddrPortFrom(addr.WithZone(zone), entry.value.underlay.Port())
+	}
+	return nil
+}
+
+func (d *draft) checkIPv6MTU() error {
+	if d.MTU >= minIPv6MTU {
+		return nil
+	}
+	for _, route := range d.routes() {
+		if route.value.Addr().Is6() {
+			return d.origins["mtu"].errorf("%d is too small for IPv6, which is used %s: raise it to at least %d",
+				d.MTU, route.at.place(), minIPv6MTU)
+		}
+	}
+	return nil
+}
+
+// routes lists every prefix that this configuration sends into the interface of some node.
+func (d *draft) routes() []given[netip.Prefix] {
+	routes := slices.Clone(d.addresses)
+	for _, entry := range d.peers {
+		routes = append(routes, given[netip.Prefix]{entry.value.overlay, entry.at})
+	}
+	return routes
+}
+
+// checkLoops refuses an overlay route that covers an underlay address: the RDMA traffic
+// would be routed into the interface that it carries.
+func (d *draft) checkLoops() error {
+	if d.Netns != "" {
+		return nil // overlay and underlay have separate routing tables
+	}
+	routes := map[netip.Prefix]origin{}
+	var lengthInUse [129]bool
+	for _, route := range slices.Backward(d.routes()) {
+		routes[route.value.Masked()] = route.at
+		lengthInUse[route.value.Bits()] = true
+	}
+	underlays := []given[netip.Addr]{{d.Listen.Addr(), d.origins["listen"]}}
+	for _, entry := range d.peers {
+		underlays = append(underlays, given[netip.Addr]{entry.value.underlay.Addr(), entry.at})
+	}
+	for _, underlay := range underlays {
+		if !underlay.value.IsValid() || underlay.value.Zone() != "" {
+			continue
+		}
+		for bits := underlay.value.BitLen(); bits >= 0; bits-- {
+			if !lengthInUse[bits] {
+				continue
+			}
+			prefix := netip.PrefixFrom(underlay.value, bits).Masked()
+			if at, ok := routes[prefix]; ok {
+				return at.errorf("the overlay route %v swallows the underlay address %v (given %s), which makes a loop: "+
+					"use separate ranges, or move the interface with netns", prefix, underlay.value, underlay.at.place())
+			}
+		}
+	}
+	return nil
+}
+
+func values[T any](entries []given[T]) []T {
+	var list []T
+	for _, entry := range entries {
+		list = append(list, entry.value)
+	}
+	return list
 }

@@ -20,11 +20,12 @@ type setting struct {
 
 // value ties a setting to its field of Config.
 type value struct {
-	set    func(d *draft, text string, at origin) error
-	show   func(c *Config) string // nil for a list
-	bounds string                 // the values allowed, in words
-	zero   string                 // what the zero value is called, if it has a meaning of its own
-	most   int                    // entries; zero unless it is a list
+	set     func(d *draft, text string, at origin) error
+	show    func(c *Config) string // nil for a list
+	bounds  string                 // the values allowed, in words
+	zero    string                 // what the zero value is called, if it has a meaning of its own
+	choices []string               // the words that it takes, if it takes words
+	most    int                    // entries; zero unless it is a list
 }
 
 func (s *setting) isList() bool { return s.most > 0 }

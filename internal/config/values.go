@@ -91,7 +91,7 @@ func keyword[T any](field func(*Config) *T, choices ...T) value {
 		words[i] = word(choice)
 	}
 	bounds := strings.Join(words[:len(words)-1], ", ") + " or " + words[len(words)-1]
-	return scalar(field, func(text string) (T, error) {
+	v := scalar(field, func(text string) (T, error) {
 		for i, choice := range choices {
 			if strings.EqualFold(text, words[i]) {
 				return choice, nil
@@ -99,6 +99,8 @@ func keyword[T any](field func(*Config) *T, choices ...T) value {
 		}
 		return choices[0], unwanted(text, bounds)
 	}).within(bounds).shownBy(func(c *Config) string { return word(*field(c)) })
+	v.choices = words
+	return v
 }
 
 func integer[T int | uint8](field func(*Config) *T, least, most uint64) value {

@@ -1,0 +1,132 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+)
+
+// ErrNoOwnEntry means that the configuration is sound, but counts on a peer entry with an
+// underlay address that this host does not have, or does not have yet.
+var ErrNoOwnEntry = errors.New("no peer entry has an address of this host")
+
+func interfaceAddrs() ([]netip.Addr, error) {
+	found, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("list this host's addresses: %w: allow netlink sockets, or give --listen", err)
+	}
+	var addrs []netip.Addr
+	for _, a := range found {
+		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
+			addrs = append(addrs, prefix.Addr())
+		}
+	}
+	return addrs, nil
+}
+
+// place makes the Config of this host: it finds the node's own entries among the peers,
+// and takes from them what was not given.
+func (d *draft) place(hostAddrs func() ([]netip.Addr, error)) (Config, error) {
+	if err := d.adoptUnderlay(hostAddrs); err != nil {
+		return Config{}, err
+	}
+	c := d.Config
+	c.Addresses, c.Allow = values(d.addresses), values(d.allow)
+	_, addressGiven := d.origins["address"]
+	var others []given[peerEntry]
+	for _, entry := range d.peers {
+		switch {
+		case !sameEndpoint(entry.value.underlay, c.Listen):
+			others = append(others, entry)
+		case entry.value.namesHost() && !addressGiven:
+			if len(c.Addresses) == maxAddresses {
+				return Config{}, entry.at.errorf("this node has more than %d addresses: use a prefix for those that it routes", maxAddresses)
+			}
+			c.Addresses = append(c.Addresses, entry.value.overlay)
+		}
+	}
+	c.Peers = merge(others)
+	if len(others) == 0 && len(d.peers) > 0 && c.Discovery == Auto {
+		c.Discovery = Off // a list of one is still a list: it must not open the node to all
+	}
+
+	if err := checkPeers(c, others); err != nil {
+		return c, err
+	}
+	if from := d.origins["peer"]; from.file != "" && len(d.peers) > 0 && !addressGiven && !c.Listen.Addr().IsValid() {
+		return c, fmt.Errorf("%v: %w at port %d, so the interface has no address: "+
+			"bring the underlay up (wait-device waits for it), add this node's entry, or set address", from, ErrNoOwnEntry, c.Listen.Port())
+	}
+	return c, nil
+}
+
+// adoptUnderlay fills in the listening address from the entries that name this host.
+func (d *draft) adoptUnderlay(hostAddrs func() ([]netip.Addr, error)) error {
+	if d.Listen.Addr().IsValid() || len(d.peers) == 0 {
+		return nil
+	}
+	addrs, err := hostAddrs()
+	if err != nil {
+		return err
+	}
+	local := make(map[netip.Addr]bool, len(addrs))
+	for _, addr := range addrs {
+		local[addr] = true
+	}
+	var first origin
+	for _, entry := range d.peers {
+		underlay := entry.value.underlay
+		switch {
+		case underlay.Port() != d.Listen.Port() || !local[underlay.Addr().WithZone("")]:
+		case !d.Listen.Addr().IsValid():
+			d.Listen, first = underlay, entry.at
+		case !sameEndpoint(underlay, d.Listen):
+			return entry.at.errorf("this host has both %v and %v (given %s): say with --listen which one is this node",
+				underlay.Addr(), d.Listen.Addr(), first.place())
+		}
+	}
+	return nil
+}
+
+func sameEndpoint(a, b netip.AddrPort) bool {
+	return a.Port() == b.Port() && a.Addr().WithZone("") == b.Addr().WithZone("")
+}
+
+// merge makes one Peer of the entries that share an underlay address and port.
+func merge(entries []given[peerEntry]) []Peer {
+	var peers []Peer
+	index := make(map[netip.AddrPort]int, len(entries))
+	for _, entry := range entries {
+		i, ok := index[entry.value.underlay]
+		if !ok {
+			i = len(peers)
+			index[entry.value.underlay] = i
+			peers = append(peers, Peer{Underlay: entry.value.underlay})
+		}
+		peers[i].Prefixes = append(peers[i].Prefixes, entry.value.route())
+	}
+	return peers
+}
+
+func checkPeers(c Config, others []given[peerEntry]) error {
+	listen := c.Listen.Addr()
+	for _, entry := range others {
+		route, underlay := entry.value.route(), entry.value.underlay
+		ours := route.IsSingleIP() && slices.ContainsFunc(c.Addresses, func(p netip.Prefix) bool { return p.Addr() == route.Addr() })
+		switch {
+		case ours && listen.IsValid():
+			return entry.at.errorf("%v is this node's address, but this node is at %v, not %v: correct the entry",
+				route.Addr(), c.Listen, underlay)
+		case ours:
+			return fmt.Errorf("%v: %w at port %d, though this one puts the node's address %v at %v: "+
+				"bring the underlay up (wait-device waits for it), or correct the entry",
+				entry.at, ErrNoOwnEntry, c.Listen.Port(), route.Addr(), underlay)
+		case listen.IsValid() && listen.Is4() != underlay.Addr().Is4():
+			return entry.at.errorf("%v cannot be reached from this node's %v: use one IP version for the whole underlay",
+				underlay.Addr(), listen)
+		}
+	}
+	return nil
+}
