@@ -1,0 +1,121 @@
+package fake
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/verbs"
+)
+
+// ErrInjected matches every failure that a test asked for.
+var ErrInjected = errors.New("injected failure")
+
+// Call is a call that can be made to fail. A Close that fails has still freed its object;
+// a Post that fails has posted a random front part of its chain.
+type Call uint8
+
+// The calls of package hca, then of a MAD port, then of a Signaller.
+const (
+	CallPort Call = iota
+	CallGIDs
+	CallPKeys
+	CallAllocate
+	CallCreateChannel
+	CallCreateCQ
+	CallCreateSRQ
+	CallCreateQP
+	CallCreateAH
+	CallNextEvent
+	CallTake
+	CallPoll
+	CallArm
+	CallModify
+	CallPostSend
+	CallPostSendTo
+	CallPostRecv
+	CallPostSRQRecv
+	CallAttach
+	CallDetach
+	CallClose
+	CallSendMAD
+	CallReceiveMAD
+	CallSignalPoll
+	CallResolve
+	CallQPAttr
+	CallConnect
+	CallEstablish
+	CallAccept
+	CallReject
+	CallNotifyData
+	CallDisconnect
+
+	// CallCount is one more than the last Call.
+	CallCount
+)
+
+func (c Call) String() string {
+	return [CallCount]string{
+		"Port", "GIDs", "PKeys", "Allocate", "CreateChannel", "CreateCQ", "CreateSRQ", "CreateQP",
+		"CreateAH", "NextEvent", "Take", "Poll", "Arm", "Modify", "PostSend", "PostSendTo", "PostRecv",
+		"PostSRQRecv", "Attach", "Detach", "Close", "SendMAD", "ReceiveMAD", "SignalPoll", "Resolve",
+		"QPAttr", "Connect", "Establish", "Accept", "Reject", "NotifyData", "Disconnect",
+	}[c]
+}
+
+type faults struct {
+	made     [CallCount]int
+	failAt   [CallCount][]int
+	rate     [CallCount]float64
+	injected int
+}
+
+// Fail makes the nth call from now, counted from 1, fail.
+func (a *Adapter) Fail(call Call, nth int) {
+	defer a.fabric.lock().Unlock()
+	a.faults.failAt[call] = append(a.faults.failAt[call], a.faults.made[call]+nth)
+}
+
+// FailRandomly makes each of calls fail with that probability; 1 means always.
+func (a *Adapter) FailRandomly(rate float64, calls ...Call) {
+	defer a.fabric.lock().Unlock()
+	for _, call := range calls {
+		a.faults.rate[call] = rate
+	}
+}
+
+// StopFailing cancels Fail and FailRandomly.
+func (a *Adapter) StopFailing() {
+	defer a.fabric.lock().Unlock()
+	a.faults = faults{made: a.faults.made, injected: a.faults.injected}
+}
+
+// Calls is how often call has been made.
+func (a *Adapter) Calls(call Call) int {
+	defer a.fabric.lock().Unlock()
+	return a.faults.made[call]
+}
+
+// Injected is how many calls have been made to fail.
+func (a *Adapter) Injected() int {
+	defer a.fabric.lock().Unlock()
+	return a.faults.injected
+}
+
+// inject counts a call and returns its failure, if one is due.
+func (a *Adapter) inject(call Call) error {
+	a.faults.made[call]++
+	if !slices.Contains(a.faults.failAt[call], a.faults.made[call]) && !a.fabric.chance(a.faults.rate[call]) {
+		return nil
+	}
+	a.faults.injected++
+	errno := unix.EIO
+	if call >= CallAllocate && call <= CallCreateAH {
+		errno = unix.ENOMEM
+	}
+	return fmt.Errorf("%w: %w", ErrInjected, failure(call, errno))
+}
+
+func failure(call Call, errno unix.Errno) error { return &verbs.Error{Op: call.String(), Errno: errno} }
