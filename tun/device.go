@@ -250,7 +250,8 @@ func Anchors(fd int, name string) bool {
 	return unix.IoctlIfreq(fd, unix.TUNGETIFF, &ifreq) == nil && ifreq.Name() == name
 }
 
-// SetCarrier tells the host whether the link can carry packets. Addresses and routes stay.
+// SetCarrier tells the host whether the link can carry packets. Addresses and routes stay,
+// except that the kernel deletes nexthop objects, and their routes, when the carrier goes.
 func (d *Device) SetCarrier(on bool) error {
 	value := 0
 	if on {

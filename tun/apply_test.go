@@ -1,0 +1,134 @@
+package tun
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// global leaves out the link-local address, which the kernel picks.
+func global(addresses []netip.Prefix) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(addresses), func(p netip.Prefix) bool { return p.Addr().IsLinkLocalUnicast() })
+}
+
+func routeTexts(o Observation) (texts []string) {
+	for _, r := range o.Routes {
+		switch {
+		case r.Via.IsValid():
+			texts = append(texts, fmt.Sprint(r.Destination, " via ", r.Via))
+		case !r.Destination.Addr().IsLinkLocalUnicast():
+			texts = append(texts, r.Destination.String())
+		}
+	}
+	return texts
+}
+
+func wantRoutes(t *testing.T, o Observation, want ...string) {
+	t.Helper()
+	if got := routeTexts(o); !slices.Equal(got, want) {
+		t.Errorf("routes are\n%q, want\n%q", got, want)
+	}
+}
+
+func TestAddressesCanBeBoundAtOnceWithoutCarrier(t *testing.T) {
+	must(t, open(t, Config{Name: testName, Queues: 1}).Apply(usual()))
+	for _, prefix := range usual().Addresses {
+		conn, err := net.ListenUDP("udp", &net.UDPAddr{IP: prefix.Addr().AsSlice()})
+		must(t, err)
+		must(t, conn.Close())
+	}
+}
+
+func TestApplyChangesOnlyWhatIsOurs(t *testing.T) {
+	d := running(t, 1, false)
+	ip(t, "address add 198.51.100.77/24 dev test0", "route add 192.0.2.0/25 via 198.51.100.2",
+		"route add 192.0.2.128/25 dev test0", "route add 2001:db8:7::/48 dev test0")
+	next := Settings{
+		MTU:       9000,
+		Addresses: prefixes("198.51.100.5/24", "198.51.100.77/24", "2001:db8::1/80"),
+		Routes:    prefixes("203.0.113.128/25", "192.0.2.128/25", "2001:db8::/64", "2001:db8::/64"),
+	}
+	must(t, d.Apply(next))
+	o := observe(t, d)
+	if !slices.Equal(global(o.Addresses), next.Addresses) || o.MTU != next.MTU {
+		t.Errorf("addresses are %v and the MTU is %d", o.Addresses, o.MTU)
+	}
+	wantRoutes(t, o, "192.0.2.0/25 via 198.51.100.2", "192.0.2.128/25", "198.51.100.0/24", "203.0.113.128/25",
+		"2001:db8::/64", "2001:db8::/80", "2001:db8:7::/48")
+
+	must(t, d.Apply(Settings{MTU: 9000}))
+	wantRoutes(t, observe(t, d), "192.0.2.0/25 via 198.51.100.2", "192.0.2.128/25", "198.51.100.0/24", "2001:db8:7::/48")
+}
+
+func TestFailedApplyChangesNothing(t *testing.T) {
+	d := running(t, 1, false)
+	otherInterface(t)
+	ip(t, "route add 192.0.2.128/25 via 198.51.100.2", "address add 2001:db8:9::1/64 dev test0")
+	before := observe(t, d)
+	err := d.Apply(Settings{
+		MTU:       1000,
+		Addresses: prefixes("203.0.113.200/25"),
+		Routes:    prefixes("2001:db8:2::/48", "192.0.2.0/24"),
+	})
+	wantError(t, err, "route to 192.0.2.0/24", "already has another")
+	after := observe(t, d)
+	if after.MTU != before.MTU || !slices.Equal(global(after.Addresses), global(before.Addresses)) {
+		t.Errorf("the interface went from %+v to %+v", before.State, after.State)
+	}
+	wantRoutes(t, after, routeTexts(before)...)
+}
+
+func TestConvergeRepairsWhatLacksReports(t *testing.T) {
+	d := running(t, 1, false)
+	for damage, want := range map[string]string{
+		"link set test0 down":                    "down",
+		"link set test0 mtu 1000":                "MTU is 1000",
+		"address flush dev test0":                "address 198.51.100.1/24",
+		"route delete 2001:db8:1::/48 dev test0": "route to 2001:db8:1::/48",
+	} {
+		ip(t, damage)
+		if got := observe(t, d).Lacks(usual()); !strings.Contains(got, want) {
+			t.Errorf("after %q the interface lacks %q", damage, got)
+		}
+		must(t, d.Converge(usual()))
+		if got := observe(t, d).Lacks(usual()); got != "" {
+			t.Errorf("after the repair of %q the interface lacks %q", damage, got)
+		}
+	}
+}
+
+func manyPrefixes(count int) (many []netip.Prefix) {
+	for i := range count {
+		many = append(many, netip.MustParsePrefix(fmt.Sprintf("2001:db8:f:%x::/64", i)))
+	}
+	return many
+}
+
+func TestTenThousandRoutes(t *testing.T) {
+	d := running(t, 1, false)
+	s := usual()
+	few := len(routeTexts(observe(t, d)))
+	s.Routes = append(s.Routes, manyPrefixes(10000)...)
+	must(t, d.Apply(s))
+	if got := len(routeTexts(observe(t, d))); got != few+10000 {
+		t.Errorf("%d routes after adding 10000 to %d", got, few)
+	}
+	must(t, d.Apply(usual()))
+	if got := len(routeTexts(observe(t, d))); got != few {
+		t.Errorf("%d routes are left, want %d", got, few)
+	}
+}
+
+func TestWholeBatchesOfRefusals(t *testing.T) {
+	d := running(t, 1, false)
+	other := open(t, Config{Name: "other0", Queues: 1})
+	s := Settings{MTU: 1500, Routes: manyPrefixes(5 * batchSize)}
+	must(t, other.Apply(s))
+	wantError(t, d.Apply(s), "route to 2001:db8:f::/64", "already has another")
+	if lacks := observe(t, d).Lacks(usual()) + observe(t, other).Lacks(s); lacks != "" {
+		t.Error(lacks)
+	}
+}
