@@ -51,7 +51,7 @@ var settings = []setting{
 		integer(func(c *Config) *int { return &c.MTU }, minMTU, maxMTU)},
 
 	{"device", "NAME[:PORT]", "RDMA port; unless given, the one that owns --listen, else the first active", false,
-		value{set: setDevice, show: func(c *Config) string { return fmt.Sprintf("%s:%d", c.Device, c.DevicePort) }, zero: "auto"}},
+		value{set: setDevice, show: showDevice, zero: "auto"}},
 	{"wait-device", "", "wait for a missing RDMA device instead of failing", false,
 		boolean(func(c *Config) *bool { return &c.WaitDevice })},
 	{"cm", "MODE", "who sets up connections: librdmacm, or the daemon itself, as Linux's ib_ipoib needs", false,

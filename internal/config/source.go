@@ -121,17 +121,6 @@ func settingNamed(name string) *setting {
 	return nil
 }
 
-func (s *setting) defaultText() string {
-	switch c := Default(); {
-	case s.isList():
-		return ""
-	case s.zero != "" && s.show(&c) == s.show(&Config{}):
-		return s.zero
-	default:
-		return s.show(&c)
-	}
-}
-
 func (s *setting) usage() string {
 	var notes []string
 	switch {

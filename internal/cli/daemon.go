@@ -1,0 +1,89 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/daemon"
+	"ipoibd/internal/logging"
+)
+
+// Daemon runs until its context ends.
+type Daemon func(context.Context, daemon.Options) error
+
+const underlayPoll = 250 * time.Millisecond
+
+func daemonCommand(run Daemon) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ipoibd",
+		Short: "IP over InfiniBand and RoCE, in connected mode",
+		Long: `ipoibd makes a network interface whose packets travel over RDMA connections
+(RFC 4391, RFC 4755). It runs in the foreground and logs to standard error.
+SIGTERM and SIGINT stop it, and SIGHUP reloads its configuration.`,
+		Example: `  ipoibd --address 198.51.100.1/24
+  ipoibd --address 198.51.100.1/24 --listen 192.0.2.1 --peer 198.51.100.2=192.0.2.2
+  ipoibd --address 198.51.100.1/24 --cm native
+  ipoibd --config /etc/ipoibd/ipoib0.toml`,
+		Args: takes(),
+	}
+	source := bindSettings(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		c, err := source.Load()
+		wait := errors.Is(err, config.ErrNoOwnEntry) && c.WaitDevice
+		if err != nil && !wait {
+			return err
+		}
+		// Neither an early reload nor the end of the log's reader may kill the daemon.
+		signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
+		level := new(slog.LevelVar)
+		level.Set(c.LogLevel)
+		log, flush := logging.New(cmd.ErrOrStderr(), c.LogFormat, level)
+		defer flush()
+		slog.SetDefault(log)
+
+		ctx := cmd.Context()
+		if wait {
+			log.Warn("waiting for this node's underlay address", "error", err)
+			if c, err = awaitOwnEntry(ctx, source); err != nil || ctx.Err() != nil {
+				return err
+			}
+			level.Set(c.LogLevel)
+		}
+		return run(ctx, daemon.Options{Config: c, Load: source.Load, Log: log, LogLevel: level})
+	}
+	return cmd
+}
+
+// awaitOwnEntry loads the configuration until it names this host, or ctx ends.
+func awaitOwnEntry(ctx context.Context, source *config.Source) (config.Config, error) {
+	for {
+		select {
+		case <-ctx.Done():
+			return config.Config{}, nil
+		case <-time.After(underlayPoll):
+		}
+		if c, err := source.Load(); !errors.Is(err, config.ErrNoOwnEntry) {
+			return c, err
+		}
+	}
+}
+
+func bindSettings(cmd *cobra.Command) *config.Source {
+	source := config.Bind(cmd.Flags())
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		complete := cobra.FixedCompletions(config.Choices(flag.Name), cobra.ShellCompDirectiveNoFileComp)
+		if flag.Name == "config" {
+			complete = cobra.FixedCompletions([]string{"toml"}, cobra.ShellCompDirectiveFilterFileExt)
+		}
+		_ = cmd.RegisterFlagCompletionFunc(flag.Name, complete) // the flag exists, and has none yet
+	})
+	return source
+}

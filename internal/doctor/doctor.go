@@ -1,0 +1,132 @@
+// Package doctor looks for what would keep the daemon from working on this host. It only
+// reads /sys, /proc and file metadata, so it works where no RDMA device can be opened.
+package doctor
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/config"
+)
+
+// Severity says how bad a finding is.
+type Severity string
+
+// The severities.
+const (
+	OK      Severity = "ok"
+	Warning Severity = "warn" // the daemon runs, but something will be slow or lost
+	Failure Severity = "fail" // the daemon does not start, or carries nothing
+)
+
+// Finding is one result. Unless it is OK, it has a Fix.
+type Finding struct {
+	Check    string
+	Severity Severity
+	Text     string
+	Fix      string
+}
+
+// Examine runs every check for a daemon that the calling user would start with c.
+func Examine(c config.Config) []Finding {
+	canUse := func(path string) error {
+		return unix.Faccessat(unix.AT_FDCWD, path, unix.R_OK|unix.W_OK, unix.AT_EACCESS)
+	}
+	return examine(host{root: "/", canUse: canUse, getenv: os.Getenv}, c)
+}
+
+type exam struct {
+	host
+	config   config.Config
+	ports    []port // all of the host's
+	port     *port  // the one that the daemon would use, or nil
+	check    string
+	findings []Finding
+}
+
+func examine(h host, c config.Config) []Finding {
+	e := &exam{host: h, config: c, ports: h.readPorts()}
+	e.port = choosePort(e.ports, c)
+	for _, check := range []struct {
+		name string
+		run  func()
+	}{
+		{"modules", e.checkModules},
+		{"port", e.checkPort},
+		{"provider", e.checkProvider},
+		{"device nodes", e.checkNodes},
+		{"privileges", e.checkPrivileges},
+		{"locked memory", e.checkLockedMemory},
+		{"mtu", e.checkMTU},
+		{"routes", e.checkRoutes},
+		{"rp_filter", e.checkRPFilter},
+		{"neighbours", e.checkNeighbours},
+	} {
+		e.check = check.name
+		check.run()
+	}
+	return e.findings
+}
+
+// pass reports success, unless the present check has found something.
+func (e *exam) pass(format string, args ...any) {
+	if len(e.findings) == 0 || e.findings[len(e.findings)-1].Check != e.check {
+		e.findings = append(e.findings, Finding{e.check, OK, fmt.Sprintf(format, args...), ""})
+	}
+}
+
+func (e *exam) warn(text, fix string) {
+	e.findings = append(e.findings, Finding{e.check, Warning, text, fix})
+}
+
+func (e *exam) fail(text, fix string) {
+	e.findings = append(e.findings, Finding{e.check, Failure, text, fix})
+}
+
+// host is a tree of files. What cannot be read counts as absent.
+type host struct {
+	root   string
+	canUse func(path string) error
+	getenv func(name string) string
+}
+
+func (h host) path(parts ...string) string { return filepath.Join(h.root, filepath.Join(parts...)) }
+
+func (h host) exists(parts ...string) bool {
+	_, err := os.Stat(h.path(parts...))
+	return err == nil
+}
+
+func (h host) read(parts ...string) string {
+	text, _ := os.ReadFile(h.path(parts...))
+	return strings.TrimSpace(string(text))
+}
+
+func (h host) number(parts ...string) int {
+	n, _ := strconv.Atoi(h.read(parts...))
+	return n
+}
+
+func (h host) list(parts ...string) []string {
+	entries, _ := os.ReadDir(h.path(parts...))
+	names := make([]string, len(entries))
+	for i, entry := range entries {
+		names[i] = entry.Name()
+	}
+	return names
+}
+
+// field returns the first word after label on the line of a file that starts with it.
+func (h host) field(path, label string) string {
+	for line := range strings.Lines(h.read(path)) {
+		if rest, ok := strings.CutPrefix(line, label); ok && len(strings.Fields(rest)) > 0 {
+			return strings.Fields(rest)[0]
+		}
+	}
+	return ""
+}

@@ -1,0 +1,193 @@
+package doctor
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"math/bits"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+type route struct {
+	prefix netip.Prefix
+	netdev string
+	metric uint64
+}
+
+func (h host) readRoutes() []route {
+	var routes []route
+	for line := range strings.Lines(h.read("/proc/net/route")) {
+		f := strings.Fields(line) // device, destination, gateway, flags, references, use, metric, mask
+		if len(f) < 8 {
+			continue
+		}
+		destination, err := strconv.ParseUint(f[1], 16, 32)
+		if err != nil {
+			continue // the heading
+		}
+		metric, _ := strconv.ParseUint(f[6], 10, 64)
+		mask, _ := strconv.ParseUint(f[7], 16, 32)
+		var addr [4]byte
+		binary.NativeEndian.PutUint32(addr[:], uint32(destination))
+		routes = append(routes, route{netip.PrefixFrom(netip.AddrFrom4(addr), bits.OnesCount64(mask)), f[0], metric})
+	}
+	for line := range strings.Lines(h.read("/proc/net/ipv6_route")) {
+		f := strings.Fields(line) // destination, length, source, length, gateway, metric, references, use, flags, device
+		if len(f) < 10 {
+			continue
+		}
+		raw, _ := hex.DecodeString(f[0])
+		length, _ := strconv.ParseUint(f[1], 16, 8)
+		metric, _ := strconv.ParseUint(f[5], 16, 64)
+		const unreachable = 0xffffffff // the metric of each table's null entry
+		if addr, ok := netip.AddrFromSlice(raw); ok && metric != unreachable {
+			routes = append(routes, route{netip.PrefixFrom(addr, int(length)), f[9], metric})
+		}
+	}
+	return routes
+}
+
+// routeTable holds the best route for each prefix.
+type routeTable map[netip.Prefix]route
+
+func (t routeTable) lookup(addr netip.Addr) (route, bool) {
+	for length := addr.BitLen(); length >= 0; length-- {
+		if r, ok := t[netip.PrefixFrom(addr, length).Masked()]; ok {
+			return r, true
+		}
+	}
+	return route{}, false
+}
+
+func (e *exam) checkRoutes() {
+	c, routes := e.config, e.readRoutes()
+	table := routeTable{}
+	for _, r := range routes {
+		if best, ok := table[r.prefix]; !ok || r.metric < best.metric {
+			table[r.prefix] = r
+		}
+	}
+	var looping, unrouted []netip.Addr
+	for _, peer := range c.Peers {
+		addr := peer.Underlay.Addr()
+		switch r, ok := table.lookup(addr); {
+		case addr.Zone() != "":
+		case !ok:
+			unrouted = append(unrouted, addr)
+		case r.netdev == c.Interface && c.Netns == "":
+			looping = append(looping, addr)
+		}
+	}
+	if len(looping) > 0 {
+		r, _ := table.lookup(looping[0])
+		e.fail(fmt.Sprintf("the route to the underlay address %s leads into %s itself", some(looping), c.Interface),
+			fmt.Sprintf("ip route del %v dev %s, or add a more specific route over the RDMA port", r.prefix, c.Interface))
+	}
+	if len(unrouted) > 0 {
+		e.fail("there is no route to the underlay address "+some(unrouted), "give the RDMA port's network device an address on that network, or add a route")
+	}
+	if c.Netns == "" {
+		e.checkOverlap(routes)
+	}
+	e.pass("no loop through %s", c.Interface)
+}
+
+// checkOverlap finds overlay routes that would take addresses from the underlay's own network.
+func (e *exam) checkOverlap(routes []route) {
+	netdev := e.netdev()
+	overlay := slices.Clone(e.config.Addresses)
+	for _, peer := range e.config.Peers {
+		overlay = append(overlay, peer.Prefixes...)
+	}
+	for _, r := range routes {
+		if r.netdev == e.config.Interface && !r.prefix.IsSingleIP() {
+			overlay = append(overlay, r.prefix)
+		}
+	}
+	for _, r := range routes {
+		if r.netdev != netdev || !r.prefix.Addr().IsGlobalUnicast() || !e.port.hasGIDIn(r.prefix) {
+			continue
+		}
+		if i := slices.IndexFunc(overlay, func(p netip.Prefix) bool { return p.Bits() >= r.prefix.Bits() && p.Overlaps(r.prefix) }); i >= 0 {
+			e.fail(fmt.Sprintf("the overlay's %v lies in %v, the underlay network on %s", overlay[i], r.prefix, netdev),
+				"give the overlay a range of its own, or move the interface with --netns")
+			return
+		}
+	}
+}
+
+func (p *port) hasGIDIn(prefix netip.Prefix) bool {
+	for gid := range p.gids {
+		if prefix.Contains(gid) {
+			return true
+		}
+	}
+	return false
+}
+
+func some(addrs []netip.Addr) string {
+	if len(addrs) == 1 {
+		return addrs[0].String()
+	}
+	return fmt.Sprintf("%v (and %d more)", addrs[0], len(addrs)-1)
+}
+
+func (e *exam) checkRPFilter() {
+	const dir, strictMode = "/proc/sys/net/ipv4/conf", 1
+	strict := func(netdev string) bool {
+		return max(e.number(dir, "all/rp_filter"), e.number(dir, netdev, "rp_filter")) == strictMode
+	}
+	fix := func(netdev string) string { return "sysctl -w net/ipv4/conf/" + netdev + "/rp_filter=2" }
+
+	iface := e.config.Interface
+	overlay := iface
+	if !e.exists(dir, overlay) {
+		overlay = "default"
+	}
+	if e.config.Netns == "" && strict(overlay) {
+		e.warn("strict filtering drops what arrives on "+iface+" from a source that this host routes another way", fix(overlay))
+	}
+	if netdev := e.netdev(); netdev != "" && len(e.ports) > 1 && strict(netdev) {
+		e.warn("strict filtering on "+netdev+" breaks address resolution if several RDMA ports share a subnet", fix(netdev))
+	}
+	if e.config.Netns != "" {
+		e.pass("harmless on the underlay; not checked inside %s", e.config.Netns)
+	}
+	e.pass("not strict where it matters")
+}
+
+// checkNeighbours looks at the kernel's tables, which hold the underlay address of each peer.
+func (e *exam) checkNeighbours() {
+	peers := map[string]int{}
+	for _, peer := range e.config.Peers {
+		if peer.Underlay.Addr().Is4() {
+			peers["ipv4"]++
+		} else {
+			peers["ipv6"]++
+		}
+	}
+	var usage []string
+	for _, family := range []struct{ name, stats string }{{"ipv4", "arp_cache"}, {"ipv6", "ndisc_cache"}} {
+		limit := e.number("/proc/sys/net", family.name, "neigh/default/gc_thresh3")
+		if limit == 0 {
+			continue // no such protocol, or not the first namespace
+		}
+		_, rows, _ := strings.Cut(e.read("/proc/net/stat", family.stats), "\n")
+		first, _, _ := strings.Cut(rows, " ")
+		entries, _ := strconv.ParseUint(first, 16, 31)
+		need := max(int(entries), peers[family.name])
+		usage = append(usage, fmt.Sprintf("%s needs %d of %d", family.name, need, limit))
+		if need > limit*3/4 {
+			size := 2 << bits.Len(uint(need))
+			e.warn(fmt.Sprintf("the kernel's %s neighbour table holds %d entries and %d are needed: dials fail when it is full", family.name, limit, need),
+				fmt.Sprintf("sysctl -w net.%[1]s.neigh.default.gc_thresh2=%[2]d net.%[1]s.neigh.default.gc_thresh3=%[3]d", family.name, size/2, size))
+		}
+	}
+	if len(usage) == 0 {
+		e.pass("the limits are not visible in this network namespace")
+	}
+	e.pass("%s", strings.Join(usage, ", "))
+}

@@ -1,0 +1,170 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/config"
+)
+
+const (
+	verbsDir = "/sys/class/infiniband_verbs"
+	madDir   = "/sys/class/infiniband_mad"
+)
+
+func (e *exam) checkModules() {
+	// The signs also show a module that is built in. The kernel loads tun when its node is opened.
+	type module struct{ name, sign string }
+	needed := []module{{"tun", "/dev/net/tun"}, {"ib_uverbs", verbsDir}, {"rdma_ucm", "/sys/class/misc/rdma_cm"}}
+	if e.config.CM == config.Native {
+		needed[2] = module{"ib_umad", madDir}
+	}
+	var names []string
+	for _, m := range needed {
+		names = append(names, m.name)
+		if !e.exists(m.sign) && !e.exists("/sys/module", m.name) {
+			e.fail(m.name+" is not loaded", "modprobe "+m.name+", and list it in /etc/modules-load.d")
+		}
+	}
+	if e.config.CM == config.Native && e.exists("/sys/module/ib_cm") {
+		e.fail("ib_cm is loaded, and --cm native cannot run beside it",
+			"use --cm rdmacm; or give up kernel IPoIB, librdmacm, NFS/RDMA, iSER and SRP on this host: modprobe -r "+
+				strings.Join(e.unloadOrder(nil, "ib_cm"), " "))
+	}
+	e.pass("%s", strings.Join(names, ", "))
+}
+
+// unloadOrder appends a module to order, after all that hold it.
+func (e *exam) unloadOrder(order []string, module string) []string {
+	if slices.Contains(order, module) {
+		return order
+	}
+	for _, holder := range e.list("/sys/module", module, "holders") {
+		order = e.unloadOrder(order, holder)
+	}
+	return append(order, module)
+}
+
+// providerOf maps kernel drivers to the libibverbs providers that they need.
+var providerOf = map[string]string{
+	"mlx5_core": "mlx5", "mlx4_core": "mlx4", "ib_mthca": "mthca", "bnxt_en": "bnxt_re", "ice": "irdma",
+	"i40e": "irdma", "qede": "qedr", "hns3": "hns", "hfi1": "hfi1verbs", "ib_qib": "ipathverbs",
+}
+
+func (e *exam) checkProvider() {
+	const fix = "install ibverbs-providers (Debian, Ubuntu) or libibverbs (Red Hat, SUSE)"
+	var registered []string
+	for _, name := range e.list("/etc/libibverbs.d") {
+		if driver := e.field("/etc/libibverbs.d/"+name, "driver"); driver != "" {
+			registered = append(registered, driver)
+		}
+	}
+	want := ""
+	if e.port != nil && !e.port.iWARP {
+		driver, _ := os.Readlink(e.path(devicesDir, e.port.device, "device/driver"))
+		if want = providerOf[filepath.Base(driver)]; e.exists(devicesDir, e.port.device, "parent") {
+			want = "rxe"
+		}
+	}
+	switch named := e.getenv("RDMAV_DRIVERS") + e.getenv("IBV_DRIVERS"); {
+	case named != "":
+		e.pass("named by the environment: %s", named)
+	case len(registered) == 0:
+		e.fail("libibverbs has no providers in /etc/libibverbs.d", fix)
+	case want == "":
+		e.pass("%d installed", len(registered))
+	case !slices.Contains(registered, want):
+		e.fail(fmt.Sprintf("%s needs the provider %s, which /etc/libibverbs.d does not list", e.port.device, want), fix)
+	case !e.hasProviderLibrary(want):
+		e.fail(fmt.Sprintf("the library of the provider %s, lib%[1]s-rdmav*.so, is missing", want), fix)
+	default:
+		e.pass("%s", want)
+	}
+}
+
+func (e *exam) hasProviderLibrary(name string) bool {
+	dirs := append([]string{"/usr/lib*", "/usr/lib/*", "/lib*", "/lib/*", "/usr/local/lib*"}, filepath.SplitList(e.getenv("LD_LIBRARY_PATH"))...)
+	for _, dir := range dirs {
+		for _, below := range []string{"libibverbs", ""} {
+			if found, _ := filepath.Glob(e.path(dir, below, "lib"+name+"-rdmav*.so")); len(found) > 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (e *exam) checkNodes() {
+	nodes := []string{"/dev/net/tun"}
+	if e.config.CM == config.RDMACM && e.exists("/sys/class/misc/rdma_cm") {
+		nodes = append(nodes, "/dev/infiniband/rdma_cm")
+	}
+	if p := e.port; p != nil {
+		for _, name := range e.list(verbsDir) {
+			if e.read(verbsDir, name, "ibdev") == p.device {
+				nodes = append(nodes, "/dev/infiniband/"+name)
+			}
+		}
+		for _, name := range e.list(madDir) {
+			if e.config.CM == config.Native && strings.HasPrefix(name, "umad") &&
+				e.read(madDir, name, "ibdev") == p.device && e.number(madDir, name, "port") == p.number {
+				nodes = append(nodes, "/dev/infiniband/"+name)
+			}
+		}
+	}
+	for _, node := range nodes {
+		switch err := e.canUse(e.path(node)); {
+		case errors.Is(err, fs.ErrNotExist):
+			e.fail(node+" is missing", "run `udevadm trigger`; pass the node into a container; keep PrivateDevices off in a unit")
+		case err != nil:
+			e.fail(fmt.Sprintf("%s cannot be opened: %v", node, err), "run as root, or add a udev rule that lets the daemon's group read and write it")
+		}
+	}
+	e.pass("%s", strings.Join(nodes, ", "))
+}
+
+func (e *exam) capable(capability int) bool {
+	set, _ := strconv.ParseUint(e.field("/proc/self/status", "CapEff:"), 16, 64)
+	return set&(1<<capability) != 0
+}
+
+func (e *exam) checkPrivileges() {
+	if !e.capable(unix.CAP_NET_ADMIN) {
+		e.fail("this user lacks CAP_NET_ADMIN", "run as root or through ipoibd@.service, which grants it")
+	}
+	if netns := e.config.Netns; netns != "" {
+		if !e.exists("/run/netns", netns) && !e.exists("/var/run/netns", netns) {
+			e.fail("the network namespace "+netns+" does not exist", "ip netns add "+netns)
+		}
+		if !e.capable(unix.CAP_SYS_ADMIN) {
+			e.fail("--netns needs CAP_SYS_ADMIN", "run as root, or add it to the unit's AmbientCapabilities and CapabilityBoundingSet")
+		}
+	}
+	e.pass("CAP_NET_ADMIN")
+}
+
+func (e *exam) checkLockedMemory() {
+	const usualBudget = 128 << 20
+	want := e.config.Memory
+	if want == 0 {
+		want = usualBudget
+	}
+	limit, err := strconv.Atoi(e.field("/proc/self/limits", "Max locked memory"))
+	switch {
+	case err != nil || e.capable(unix.CAP_IPC_LOCK):
+		e.pass("unlimited")
+	case limit < want:
+		e.warn(fmt.Sprintf("this shell may lock %d bytes and the daemon wants up to %d: it will use fewer buffers, or refuse to start", limit, want),
+			fmt.Sprintf("ulimit -l %d, or LimitMEMLOCK=infinity in a unit", (want+1023)/1024))
+	default:
+		e.pass("%d MiB allowed, up to %d MiB wanted", limit>>20, want>>20)
+	}
+}
