@@ -37,7 +37,7 @@ static int register_agent(int port, int class, int version, int listen) {
 	return umad_register(port, class, version, 0, listen ? methods : NULL);
 }
 
-static int send_mad(int port, int agent, struct address to, const void *mad, int timeout_ms) {
+static int send_mad(int port, int agent, struct address to, const uint8_t *mad, int timeout_ms) {
 	union packet p;
 	ib_mad_addr_t *a = &p.header.addr;
 
@@ -56,7 +56,7 @@ static int send_mad(int port, int agent, struct address to, const void *mad, int
 }
 
 // Skips the requests of ours that the kernel hands back when they time out.
-static int receive_mad(int port, struct address *from, void *mad) {
+static int receive_mad(int port, struct address *from, uint8_t *mad) {
 	union packet p;
 	ib_mad_addr_t *a = &p.header.addr;
 
@@ -154,7 +154,7 @@ func (a *agent) send(to mad.Address, d *mad.Datagram) error {
 	for i, b := range to.GID {
 		address.gid[i] = C.uint8_t(b)
 	}
-	result, errno := C.send_mad(a.port, a.id, address, unsafe.Pointer(d), C.int(a.spec.answerWindow.Milliseconds()))
+	result, errno := C.send_mad(a.port, a.id, address, (*C.uint8_t)(&d[0]), C.int(a.spec.answerWindow.Milliseconds()))
 	if result < 0 {
 		return fmt.Errorf("umad_send on %s: %w", a.spec.device, cause(result, errno))
 	}
@@ -163,7 +163,7 @@ func (a *agent) send(to mad.Address, d *mad.Datagram) error {
 
 func (a *agent) receive(d *mad.Datagram) (mad.Address, bool, error) {
 	var address C.struct_address
-	if result, errno := C.receive_mad(a.port, &address, unsafe.Pointer(d)); result < 0 {
+	if result, errno := C.receive_mad(a.port, &address, (*C.uint8_t)(&d[0])); result < 0 {
 		if errors.Is(errno, syscall.EAGAIN) || errors.Is(errno, syscall.EINTR) {
 			return mad.Address{}, false, nil
 		}
