@@ -1,0 +1,64 @@
+package main
+
+import (
+	"encoding/xml"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func TestReportJudgesMedians(t *testing.T) {
+	chosen, err := chooseRows("tcp,ping,udp,idle")
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := report{Rows: results(chosen, map[series][]float64{
+		{"ipoibd", "tcp"}: {900, 220, 1}, {"linux", "tcp"}: {190, 210},
+		{"ipoibd", "ping"}: {4}, {"linux", "ping"}: {3},
+		{"ipoibd", "udp"}:  {7}, // its baseline is missing
+		{"ipoibd", "idle"}: {0.25},
+	})}
+	table := strings.Join(strings.Fields(r.markdown()), " ")
+	for _, want := range []string{
+		"| 220 (1.00 to 900) | 200 (190 to 210) | 1.10 | at least 1.05 | yes |",
+		"| 1.33 | at most 1.1 | no |",
+		"| 0.25 (0.25 to 0.25) | | | at most 1 | yes |",
+	} {
+		if !strings.Contains(table, want) {
+			t.Errorf("no %q in:\n%s", want, r.markdown())
+		}
+	}
+	if len(r.Rows) != 3 {
+		t.Errorf("got %d rows, want 3", len(r.Rows))
+	}
+	var plot struct {
+		Dots []struct{} `xml:"circle"`
+	}
+	if err := xml.Unmarshal([]byte(r.plot()), &plot); err != nil || len(plot.Dots) != 4 {
+		t.Errorf("the plot has %d dots (%v), want 4", len(plot.Dots), err)
+	}
+}
+
+func TestUnknownRowIsRefused(t *testing.T) {
+	if _, err := chooseRows("tcp,warp"); err == nil || !strings.Contains(err.Error(), `"warp"`) {
+		t.Errorf("got %v", err)
+	}
+}
+
+// A local shell takes its command as ssh does: as one word, to be parsed again.
+func TestRemoteShell(t *testing.T) {
+	s := newRemoteShell(t, []string{"sh", "-c"})
+	script := filepath.Join(t.TempDir(), "greet")
+	if err := os.WriteFile(script, []byte("#!/bin/sh\necho \"$1\" >&2\nexec sleep 60\n"), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	p, _ := s.start(s.Install(script) + ` "it's up"`)
+	p.AwaitOutput("it's up", time.Minute)
+	p.Signal(syscall.SIGTERM)
+	if _, err := p.Wait(time.Minute); err == nil || strings.Contains(err.Error(), "still ran") {
+		t.Errorf("got %v, want death by the signal", err)
+	}
+}
