@@ -14,6 +14,20 @@ const (
 	longCopy = 4096
 )
 
+// What SoftRoCE reports of a message that is too long, where others name the cause.
+const (
+	statusLocalOperation  verbs.Status = 2
+	statusRemoteOperation verbs.Status = 11
+)
+
+// tooLongStatuses returns how the receive and the send of an oversized message fail.
+func (p *Personality) tooLongStatuses() (receive, send verbs.Status) {
+	if p.SoftRoCE {
+		return statusLocalOperation, statusRemoteOperation
+	}
+	return verbs.StatusLocalLength, verbs.StatusRemoteInvalid
+}
+
 // outcome is what became of one message.
 type outcome uint8
 
@@ -91,7 +105,7 @@ func (q *QP) answered(result outcome, rnr time.Duration) {
 	case result == vanished:
 		q.timeOut()
 	case result == tooLong:
-		q.abort(verbs.StatusRemoteInvalid)
+		q.abort(q.refusal)
 	case q.attr.RNRRetry != rnrForever && q.rnrRetries == q.attr.RNRRetry:
 		q.abort(verbs.StatusRNRRetryExceeded)
 	default:
@@ -149,7 +163,7 @@ func (q *QP) sendNow() {
 		case vanished:
 			q.abort(verbs.StatusRetryExceeded)
 		case tooLong:
-			q.abort(verbs.StatusRemoteInvalid)
+			q.abort(q.refusal)
 		case notReady:
 			q.active, q.waiting = false, true
 			p.receives.waiting.push(q)
@@ -182,7 +196,9 @@ func (q *QP) deliver(p *QP, lossy bool) outcome {
 		return vanished
 	}
 	if len(message) > len(p.held.bytes) {
-		p.received(failed(verbs.StatusLocalLength))
+		var status verbs.Status
+		status, q.refusal = p.adapter.personality.tooLongStatuses()
+		p.received(failed(status))
 		p.fail()
 		return tooLong
 	}

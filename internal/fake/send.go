@@ -21,6 +21,7 @@ type sender struct {
 	active              bool   // a timer will go on with the sends
 	epoch               uint64 // timers of an earlier one are void
 	retries, rnrRetries uint8
+	refusal             verbs.Status // of a message that was too long
 
 	waiting, copying bool // in an immediate fabric
 }

@@ -220,19 +220,17 @@ func markerIsFlushed(r *rig) {
 	}
 }
 
-// Adapters differ in the statuses that they give.
 func oversizedSend(r *rig) {
 	a, b := r.pair(nil)
 	r.offer(b, 1, 100)
 	r.offer(b, 2, 100)
 	r.send(a, r.request(3, 101, false), r.request(4, 1, false))
-	for _, e := range []end{a, b} {
-		if c := r.next(e); c.Status == verbs.StatusSuccess || c.Status == verbs.StatusFlushed {
-			r.Errorf("completion %+v, want an error", c)
-		} else {
-			r.Logf("request %d: %v", c.ID, c.Status)
-		}
+	local, remote := verbs.StatusLocalLength, verbs.StatusRemoteInvalid
+	if r.is.SoftRoCE {
+		local, remote = 2, 11 // a local and a remote operation error
 	}
+	r.expect(b, 1, local)
+	r.expect(a, 3, remote)
 	r.expect(a, 4, verbs.StatusFlushed)
 	r.expect(b, 2, verbs.StatusFlushed)
 }
