@@ -16,6 +16,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
@@ -201,13 +202,13 @@ func (m *Manager) Tick(now time.Time) (next time.Time) {
 	}
 	next = m.startDials()
 	for _, c := range m.timed {
-		next = earliest(next, c.deadline)
+		next = deadline.Earliest(next, c.deadline)
 	}
 	if len(m.all) > 0 || len(m.down) > 0 {
-		next = earliest(next, m.nextSweep)
+		next = deadline.Earliest(next, m.nextSweep)
 	}
 	if m.admitAfter.After(now) {
-		next = earliest(next, m.admitAfter)
+		next = deadline.Earliest(next, m.admitAfter)
 	}
 	return next
 }
@@ -226,12 +227,4 @@ func (m *Manager) hello() wire.Hello {
 	h := m.cfg.Hello
 	h.ReceiveMTU = uint32(m.cfg.MTU + wire.HeaderLen)
 	return h
-}
-
-// earliest returns the earlier of two times, of which zero means never.
-func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
@@ -36,8 +37,10 @@ func (m *Manager) Demand(now time.Time, id PeerID, worker int) {
 		return
 	}
 	l := &p.lanes[worker]
-	l.wanted = true
-	m.enqueue(l)
+	if l.conn == nil || l.conn.state != established { // else Start is on its way
+		l.wanted = true
+		m.enqueue(l)
+	}
 }
 
 // check finds out whether a peer is there, by connecting and closing again.
@@ -57,21 +60,19 @@ func (m *Manager) enqueue(l *lane) {
 
 // startDials dials for the waiting lanes that may, and returns when the next back-off ends.
 func (m *Manager) startDials() (next time.Time) {
-	waiting := m.waiting
-	m.waiting = nil
-	var still []*lane
-	for _, l := range waiting {
+	m.waiting = slices.DeleteFunc(m.waiting, func(l *lane) bool {
 		switch p := l.peer; {
 		case !l.wanted && !l.check || m.stopping:
 			l.isWaiting = false
-			continue
-		case l.conn != nil && l.conn.state == established && !l.wanted:
+		case !p.dialled:
+			l.isWaiting = false
+			m.giveUp(l)
+		case l.conn != nil && l.conn.state == established:
 			l.check, l.isWaiting = false, false
-			continue
 		case l.conn != nil:
 			// Either it will serve the lane, or it must be gone before the next begins.
 		case m.now.Before(p.retryAt):
-			next = earliest(next, p.retryAt)
+			next = deadline.Earliest(next, p.retryAt)
 		case m.mustDefer(p):
 			if !l.deferred {
 				l.deferred = true
@@ -80,14 +81,9 @@ func (m *Manager) startDials() (next time.Time) {
 		default:
 			l.isWaiting = false
 			m.dial(l)
-			continue
 		}
-		still = append(still, l)
-	}
-	if len(m.waiting) > 0 {
-		next = m.now // a dial that failed on the spot has put lanes back
-	}
-	m.waiting = slices.Concat(still, m.waiting)
+		return !l.isWaiting
+	})
 	return next
 }
 
@@ -182,13 +178,17 @@ func (m *Manager) establish(c *conn) {
 		"worker", c.worker, "qpn", c.qp.QPN(), "mtu", c.peer.terms.MTU)
 }
 
+func (m *Manager) giveUp(l *lane) {
+	if l.wanted {
+		m.cfg.Host.Unreachable(l.peer.id, l.worker)
+	}
+	l.wanted, l.check = false, false
+}
+
 // dialFailed gives up the lane's waiting packets and delays the peer's next dial.
 func (m *Manager) dialFailed(l *lane, cause error) {
 	p := l.peer
-	if l.wanted {
-		m.cfg.Host.Unreachable(p.id, l.worker)
-	}
-	l.wanted, l.check = false, false
+	m.giveUp(l)
 	p.retryAt = m.now.Add(m.jitter(backoff(firstBackoff, lastBackoff, p.failures)))
 	p.failures++
 	p.staleRetries = 0

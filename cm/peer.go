@@ -81,6 +81,19 @@ func (m *Manager) Lost(now time.Time, id PeerID, cause error) {
 	m.markDown(p, cause)
 }
 
+// Restarted ends the connections of a peer that has come back under another identity, and
+// dials it no more until SetTarget.
+func (m *Manager) Restarted(now time.Time, id PeerID) {
+	m.now = now
+	p := m.peers[id]
+	m.cfg.Stats.Count(stats.EventPeerRestarted)
+	m.cfg.Log.Info("peer restarted", "peer", p.name)
+	p.dialled = false
+	for _, c := range slices.Clone(p.conns) {
+		m.abort(c, stats.CloseReplaced)
+	}
+}
+
 // Found records a sign of life from a peer by other means than a connection.
 func (m *Manager) Found(now time.Time, id PeerID) {
 	m.now = now

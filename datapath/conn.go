@@ -1,0 +1,264 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"ipoibd/internal/hca"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+const (
+	// sendDepth keeps a send queue within 16 KiB on SoftRoCE; more messages wait behind it.
+	sendDepth   = 31
+	inlineBytes = 128
+)
+
+// Peer is another node, as workers see it.
+type Peer struct {
+	// Tag is the caller's.
+	Tag  uint64
+	Flow stats.Flow
+
+	restricted bool   // its packets must come from its own prefixes
+	lanes      []lane // each belongs to its worker
+}
+
+// lane is one worker's way to one peer.
+type lane struct {
+	peer   *Peer
+	conn   *Conn // nil while there is none to send on
+	parked parking
+	asked  bool // NeedConnection is unanswered
+}
+
+// NewPeer returns a peer. A restricted one may send only from its prefixes in Routes.
+func (p *Path) NewPeer(tag uint64, restricted bool) *Peer {
+	peer := &Peer{Tag: tag, restricted: restricted, lanes: make([]lane, len(p.workers))}
+	for i := range peer.lanes {
+		peer.lanes[i].peer = peer
+	}
+	return peer
+}
+
+type direction uint8
+
+const (
+	outbound direction = iota
+	inbound
+)
+
+// phase is how far a connection has come, in its worker's eyes.
+type phase uint8
+
+const (
+	unattached phase = iota
+	running
+	quiescing
+	halted // quiet or broken; the control goroutine knows
+	awaitingLastWQE
+	awaitingMarker
+	awaitingDrainQP
+	awaitingFlush
+	destroying // only if destroying failed and is to be tried again
+	gone
+)
+
+// Conn is the queue pair of one connection. The control goroutine makes it and moves it
+// through its states. With Start, Discard or Drain it passes to its worker, which alone
+// polls its completions and so alone can know when it is drained.
+type Conn struct {
+	// Tag is the caller's.
+	Tag uint64
+
+	qp         hca.QP
+	worker     *Worker
+	peer       *Peer
+	direction  direction
+	index      connIndex
+	generation generation
+
+	used, heard atomic.Uint64 // see Activity
+
+	// The rest is the worker's.
+	phase      phase
+	terms      wire.Terms
+	deadline   time.Time // of a phase of draining
+	drainBegan time.Time
+	sawLastWQE bool
+
+	sendQueue // outbound
+
+	ring        ring     // inbound without an SRQ
+	clearedUpTo sequence // inbound with one: it holds no buffer that was posted before this
+	isSuspect   bool     // HoldsBuffers has been reported
+}
+
+// NewConn makes a queue pair for one worker. If it fails, nothing is left taken.
+func (p *Path) NewConn(tag uint64, peer *Peer, worker int, isInbound bool) (*Conn, error) {
+	w := p.workers[worker]
+	c := &Conn{Tag: tag, worker: w, peer: peer, direction: outbound}
+	cfg := hca.QPConfig{
+		Type: verbs.RC, SendCQ: w.send.cq, RecvCQ: w.send.cq,
+		Capacity: verbs.QPCapacity{SendDepth: sendDepth, RecvDepth: 1, InlineBytes: inlineBytes},
+	}
+	if isInbound {
+		// Its one send is the drain marker, which must complete behind its receives.
+		c.direction = inbound
+		cfg = hca.QPConfig{Type: verbs.RC, SendCQ: w.recv.cq, RecvCQ: w.recv.cq, Capacity: verbs.QPCapacity{SendDepth: 1}}
+		if !p.plan.SRQ {
+			cfg.Capacity.RecvDepth = p.plan.ringDepth
+		} else if err := p.renewSRQ(worker); err != nil {
+			return nil, err
+		}
+		cfg.SRQ = p.srqs[worker].srq
+	}
+	if p.indexes[c.direction].full() {
+		return nil, errors.New("the table of connections is full until some have drained")
+	}
+
+	qp, err := p.cfg.Device.CreateQP(cfg)
+	if err != nil && cfg.Capacity.InlineBytes > 0 {
+		cfg.Capacity.InlineBytes = 0 // not every adapter has room for it
+		qp, err = p.cfg.Device.CreateQP(cfg)
+	}
+	if err != nil {
+		return nil, err
+	}
+	c.qp, c.inlineBytes = qp, qp.Capacity().InlineBytes
+	p.indexes[c.direction].add(c)
+	p.byQPN[qp.QPN()] = c
+	if isInbound {
+		p.srqs[worker].users++
+	}
+	return c, nil
+}
+
+// forget frees the index of a connection that its worker has destroyed.
+func (p *Path) forget(c *Conn) {
+	p.indexes[c.direction].remove(c)
+	if p.byQPN[c.qp.QPN()] == c { // the number may already serve a successor
+		delete(p.byQPN, c.qp.QPN())
+	}
+	if c.direction == inbound {
+		p.srqs[c.worker.number].users--
+	}
+}
+
+// QPN returns the queue pair's number.
+func (c *Conn) QPN() verbs.QPN { return c.qp.QPN() }
+
+// Modify moves the queue pair to another state, before it passes to its worker.
+func (c *Conn) Modify(attr verbs.QPAttr) error { return c.qp.Modify(attr) }
+
+// Activity returns two counts: messages of traffic, and all messages, probes included.
+func (c *Conn) Activity() (used, heard uint64) { return c.used.Load(), c.heard.Load() }
+
+// Start lets traffic flow.
+func (c *Conn) Start(terms wire.Terms) {
+	c.worker.mailbox.post(func(w *Worker) { w.start(c, terms) })
+}
+
+// Probe sends a frame whose acknowledgement shows that the peer is there.
+func (c *Conn) Probe() { c.worker.mailbox.post(func(w *Worker) { w.probe(c) }) }
+
+// Quiesce stops new sends. Quiet follows when the last is acknowledged.
+func (c *Conn) Quiesce() { c.worker.mailbox.post(func(w *Worker) { w.quiesce(c) }) }
+
+// Discard destroys a queue pair that never ran, without waiting for anything. Reaped follows.
+func (c *Conn) Discard() { c.worker.mailbox.post(func(w *Worker) { w.discard(c) }) }
+
+// Drain destroys the queue pair once nothing of it can complete. Reaped follows.
+func (c *Conn) Drain() { c.worker.mailbox.post(func(w *Worker) { w.drain(c) }) }
+
+// DeviceEvent takes an asynchronous event of a queue. An error means that the Path is finished.
+func (p *Path) DeviceEvent(ev verbs.Event) error {
+	c := p.byQPN[ev.QPN]
+	switch {
+	case ev.Type == verbs.EventCQError || ev.Type == verbs.EventSRQError,
+		ev.Type == verbs.EventQPError && ev.QPN == p.QPN():
+		return fmt.Errorf("the adapter reports: %v", ev.Type)
+	case c == nil:
+	case ev.Type == verbs.EventLastWQEReached:
+		c.worker.mailbox.post(func(w *Worker) { w.lastWQEReached(c) })
+	case ev.Type == verbs.EventQPError:
+		c.worker.mailbox.post(func(w *Worker) { w.halt(c, Broken, errQPFailed) })
+	}
+	return nil
+}
+
+var errQPFailed = errors.New("the adapter put the queue pair in error")
+
+func (w *Worker) start(c *Conn, terms wire.Terms) {
+	c.phase, c.terms = running, terms
+	w.conns[c.index] = c
+	switch {
+	case c.direction == outbound:
+		l := &c.peer.lanes[w.number]
+		l.conn, l.asked = c, false
+		w.replay(&l.parked, l)
+	case w.path.plan.SRQ:
+		w.shared.attach(c)
+	default:
+		w.fillRing(c)
+	}
+}
+
+// halt takes a connection out of use and tells the control goroutine why, once.
+func (w *Worker) halt(c *Conn, news EventType, cause error) {
+	if c.phase == running || c.phase == quiescing {
+		c.phase = halted
+		w.detach(c)
+		w.path.outbox.post(Event{Type: news, Conn: c, Err: cause})
+	}
+}
+
+// detach makes new packets for c's peer wait for another connection.
+func (w *Worker) detach(c *Conn) {
+	if l := &c.peer.lanes[w.number]; l.conn == c {
+		l.conn = nil
+	}
+}
+
+// failed handles a work request of c that completed in error.
+func (w *Worker) failed(c *Conn, status verbs.Status) {
+	w.countError(status)
+	if c.phase == running || c.phase == quiescing {
+		w.halt(c, Broken, explain(status))
+	}
+}
+
+func (w *Worker) countError(status verbs.Status) {
+	class := stats.CompletionOther
+	switch status {
+	case verbs.StatusFlushed:
+		return
+	case verbs.StatusRetryExceeded:
+		class = stats.CompletionRetryExceeded
+	case verbs.StatusRNRRetryExceeded:
+		class = stats.CompletionRNRRetryExceeded
+	case verbs.StatusLocalLength:
+		class = stats.CompletionLocalLength
+	case verbs.StatusRemoteInvalid:
+		class = stats.CompletionRemoteInvalid
+	}
+	w.stats.CompletionErrors[class].Add(1)
+}
+
+func explain(status verbs.Status) error {
+	switch status {
+	case verbs.StatusFlushed:
+		return errQPFailed
+	case verbs.StatusRetryExceeded:
+		return errors.New("the peer stopped acknowledging (retry exceeded): it died, or the fabric loses its packets")
+	case verbs.StatusRNRRetryExceeded:
+		return errors.New("the peer had no receive buffer for too long (RNR retry exceeded)")
+	case verbs.StatusLocalLength:
+		return errors.New("the peer sent a message larger than any buffer")
+	}
+	return fmt.Errorf("a work request failed: %v", status)
+}

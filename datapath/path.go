@@ -1,0 +1,235 @@
+// Package datapath moves packets between TUN queues and RDMA queue pairs.
+//
+// Each Worker runs to completion on one TUN queue, two completion queues and the queue pairs
+// that were handed to it. It reads packets straight into registered memory and writes them
+// straight out of it, with no lock or allocation on the way. One control goroutine owns the
+// Path: it gives workers orders through their mailboxes and collects their Events.
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"ipoibd/internal/hca"
+	"ipoibd/internal/stats"
+	"ipoibd/verbs"
+)
+
+// Queue is one queue of a TUN device. Each packet has a virtio-net header in front.
+// Neither call blocks: Read fails with EAGAIN when nothing waits, and both with
+// os.ErrClosed once the device is gone.
+type Queue interface {
+	Read([]byte) (int, error)
+	Write([]byte) (int, error)
+	FD() int
+}
+
+// Config sets up a Path.
+type Config struct {
+	Device  hca.Device
+	Binding hca.Binding
+	Queues  []Queue // one for each worker
+	Budget
+	// ForceSRQ fails where there is no SRQ, ForceRings does not try one.
+	ForceSRQ, ForceRings bool
+	// Datagrams gives the UD queue pair buffers. Without them it only lends us its number.
+	Datagrams    bool
+	StallTimeout time.Duration
+	BusyPoll     time.Duration
+	Stats        *stats.Set
+	// Wake is called, from any goroutine, when Events has something new.
+	Wake func()
+}
+
+// Path is the datapath of one opening of an RDMA port. Its methods, and those of its
+// connections, are for the control goroutine.
+type Path struct {
+	cfg       Config
+	plan      Plan
+	memory    hca.Memory
+	arena     arena
+	workers   []*Worker
+	datagrams *datagrams
+	outbox    outbox
+	running   sync.WaitGroup
+
+	indexes [2]indexTable // by direction
+	byQPN   map[verbs.QPN]*Conn
+	srqs    []srqState // by worker
+	closed  bool
+}
+
+// New builds a datapath. Everything that can run short is taken here, so that nothing
+// fails later for want of locked memory. Its workers do not run until Start.
+func New(cfg Config) (_ *Path, err error) {
+	p := &Path{cfg: cfg, byQPN: map[verbs.QPN]*Conn{}, outbox: outbox{wake: cfg.Wake}}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, p.Close())
+		}
+	}()
+	useSRQ, err := chooseSRQ(cfg)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.allocate(useSRQ); err != nil {
+		return nil, err
+	}
+	p.indexes[inbound].init(0, p.plan.InboundLimit)
+	p.indexes[outbound].init(p.plan.InboundLimit, p.plan.OutboundLimit)
+	for i, queue := range cfg.Queues {
+		w := newWorker(p, i, queue)
+		p.workers = append(p.workers, w)
+		if err := w.open(); err != nil {
+			return nil, err
+		}
+		p.srqs = append(p.srqs, srqState{srq: w.shared.srq})
+	}
+	p.datagrams = &datagrams{path: p}
+	if err := p.datagrams.open(p.workers[0].recv.cq); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// chooseSRQ finds out whether shared receive queues work, by making one.
+func chooseSRQ(cfg Config) (bool, error) {
+	if cfg.ForceRings {
+		return false, nil
+	}
+	err := errors.New("it reports max_srq 0")
+	if cfg.Device.Attr().MaxSRQ >= len(cfg.Queues) {
+		var srq hca.SRQ
+		if srq, err = cfg.Device.CreateSRQ(minPoolSlots); err == nil {
+			return true, srq.Close()
+		}
+	}
+	if cfg.ForceSRQ {
+		return false, fmt.Errorf("%s gives no shared receive queue (%w): use --srq auto or off", cfg.Device.Attr().Name, err)
+	}
+	return false, nil
+}
+
+func (p *Path) allocate(useSRQ bool) (err error) {
+	p.plan, err = makePlan(p.cfg.Budget, p.cfg.Device.Attr(), demand{
+		workers: len(p.cfg.Queues), srq: useSRQ, datagrams: p.cfg.Datagrams,
+	})
+	if err != nil {
+		return err
+	}
+	if p.memory, err = p.cfg.Device.Allocate(p.plan.Bytes); err != nil {
+		return err
+	}
+	p.arena = arena{bytes: p.memory.Bytes(), lkey: p.memory.LKey()}
+	return nil
+}
+
+// Plan says how the memory was shared out.
+func (p *Path) Plan() Plan { return p.plan }
+
+// Workers returns the workers, for callers that give them their turns instead of Start.
+func (p *Path) Workers() []*Worker { return p.workers }
+
+// Start runs each worker in a goroutine of its own, until Close.
+func (p *Path) Start() {
+	for _, w := range p.workers {
+		if err := w.mailbox.openBell(); err != nil {
+			p.outbox.post(Event{Type: Fatal, Err: err})
+			return
+		}
+		p.running.Go(w.run)
+	}
+}
+
+// broadcast gives every worker the same order.
+func (p *Path) broadcast(order func(*Worker)) {
+	for _, w := range p.workers {
+		w.mailbox.post(order)
+	}
+}
+
+// SetRoutes replaces what workers know of addresses. The caller must not change r afterwards.
+func (p *Path) SetRoutes(r *Routes) {
+	p.broadcast(func(w *Worker) { w.routes = r })
+}
+
+// SetHop says how to reach a next hop or a multicast group, and releases the packets that
+// waited for it. They go by connection to peer if to is nil, and otherwise as datagrams.
+func (p *Path) SetHop(addr netip.Addr, peer *Peer, to *Destination) {
+	p.broadcast(func(w *Worker) { w.setHop(addr, hop{peer: peer, datagram: to}) })
+}
+
+// ClearHop forgets a next hop or a group, and drops the packets that waited for it.
+func (p *Path) ClearHop(addr netip.Addr, reason stats.Drop) {
+	p.broadcast(func(w *Worker) { w.clearHop(addr, reason) })
+}
+
+// Unreachable drops what a worker holds for a peer that could not be connected to.
+func (p *Path) Unreachable(peer *Peer, worker int) {
+	p.workers[worker].mailbox.post(func(w *Worker) { w.giveUp(&peer.lanes[worker]) })
+}
+
+// SendFrame sends a frame of the caller's making by connection, dialling if need be.
+func (p *Path) SendFrame(peer *Peer, frame []byte) {
+	p.workers[0].mailbox.post(func(w *Worker) { w.sendFrame(&peer.lanes[0], frame) })
+}
+
+// Moved reports whether every worker has taken a turn since the previous call, and asks
+// each for another.
+func (p *Path) Moved() bool {
+	moved := true
+	for _, w := range p.workers {
+		if w.summoned.Swap(true) {
+			moved = false
+		} else {
+			w.mailbox.post(func(w *Worker) { w.summoned.Store(false) })
+		}
+	}
+	return moved
+}
+
+// Usage returns how many receive buffers are posted for connections, and how many send
+// buffers hold a message.
+func (p *Path) Usage() (receivePosted, sendInUse int) {
+	for _, w := range p.workers {
+		receivePosted += int(w.receivePosted.Load())
+		sendInUse += int(w.sendInUse.Load())
+	}
+	return receivePosted, sendInUse
+}
+
+// Close stops the workers and frees everything, whatever state it is in. Queue pairs go
+// first, since until then the adapter may write to the memory.
+func (p *Path) Close() error {
+	if p.closed {
+		return nil
+	}
+	p.closed = true
+	p.broadcast(func(w *Worker) { w.stopped = true })
+	p.running.Wait()
+
+	var errs []error
+	for _, w := range p.workers {
+		w.abandon()
+	}
+	for _, table := range p.indexes {
+		for _, c := range table.conns {
+			if c != nil {
+				errs = append(errs, c.qp.Close())
+			}
+		}
+	}
+	if p.datagrams != nil {
+		errs = append(errs, p.datagrams.close())
+	}
+	for _, w := range p.workers {
+		errs = append(errs, w.close())
+	}
+	if p.memory != nil {
+		errs = append(errs, p.memory.Close())
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,85 @@
+package datapath
+
+import (
+	"net/netip"
+	"slices"
+
+	"ipoibd/verbs"
+)
+
+// Broadcast is the next hop of every IPv4 broadcast.
+var Broadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
+
+// Routes is what workers know of addresses. The control goroutine fills one and hands it
+// over whole; after that nobody changes it.
+type Routes struct {
+	// Gateways holds the host's routes by our interface; the zero Addr means on the link.
+	Gateways *PrefixTable[netip.Addr]
+	// Static holds the prefixes of configured peers.
+	Static *PrefixTable[*Peer]
+	// Broadcasts holds the broadcast addresses of the interface's subnets.
+	Broadcasts map[netip.Addr]bool
+	// Allowed holds the ports that may send us datagrams. Nil allows all.
+	Allowed *PrefixTable[struct{}]
+}
+
+// nextHop returns the neighbour or group that a packet for destination goes to.
+func (r *Routes) nextHop(destination netip.Addr) netip.Addr {
+	switch {
+	case destination.IsMulticast():
+		return destination
+	case destination == Broadcast || r.Broadcasts[destination]:
+		return Broadcast
+	}
+	if via, _ := r.Gateways.Lookup(destination); via.IsValid() {
+		return via
+	}
+	return destination
+}
+
+// Allows reports whether a port may reach us.
+func (r *Routes) Allows(port verbs.GID) bool {
+	_, allowed := r.Allowed.Lookup(port.Addr())
+	return allowed || r.Allowed == nil
+}
+
+func isGroup(addr netip.Addr) bool { return addr.IsMulticast() || addr == Broadcast }
+
+// PrefixTable finds the longest prefix that holds an address, with one hash look-up for each
+// length in use. A nil table is empty.
+type PrefixTable[V any] struct {
+	values  map[netip.Prefix]V
+	lengths [2][]int // of IPv4 and of IPv6 prefixes, ascending
+}
+
+func family(addr netip.Addr) int {
+	if addr.Is4() {
+		return 0
+	}
+	return 1
+}
+
+// Insert adds a prefix, or replaces its value.
+func (t *PrefixTable[V]) Insert(prefix netip.Prefix, value V) {
+	if t.values == nil {
+		t.values = map[netip.Prefix]V{}
+	}
+	t.values[prefix.Masked()] = value
+	lengths := &t.lengths[family(prefix.Addr())]
+	if i, found := slices.BinarySearch(*lengths, prefix.Bits()); !found {
+		*lengths = slices.Insert(*lengths, i, prefix.Bits())
+	}
+}
+
+// Lookup returns the value of the longest prefix that holds addr.
+func (t *PrefixTable[V]) Lookup(addr netip.Addr) (value V, found bool) {
+	if t == nil {
+		return value, false
+	}
+	lengths := t.lengths[family(addr)]
+	for i := len(lengths) - 1; i >= 0 && !found; i-- {
+		prefix, _ := addr.Prefix(lengths[i]) // the length fits the family
+		value, found = t.values[prefix]
+	}
+	return value, found
+}

@@ -1,0 +1,196 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"ipoibd/internal/hca"
+	"ipoibd/internal/stats"
+	"ipoibd/verbs"
+)
+
+// auditPeriod is how often a worker looks for lost buffers while some may be lost.
+const auditPeriod = 100 * time.Millisecond
+
+// sequence numbers the posts to an SRQ, from 1.
+type sequence uint64
+
+// sharedQueue is a worker's SRQ.
+//
+// SoftRoCE in Linux 6.12 never returns the buffer that a queue pair was filling when it was
+// destroyed. Such a buffer cannot be asked about, but it can be proved lost. An SRQ hands
+// out buffers in the order of posting, and a queue pair completes them in that order too. So
+// a buffer has been taken once a later one has completed, and no living queue pair holds it
+// if each has completed a later one, or was attached after it was known to be taken.
+type sharedQueue struct {
+	w        *Worker
+	srq      hca.SRQ
+	first    slot
+	buffers  []sharedBuffer
+	unposted []slot
+	byQPN    map[verbs.QPN]*Conn
+
+	lastPosted    sequence
+	lastCompleted sequence // the highest
+
+	// mayBeLostUpTo is lastPosted as of the latest end of a queue pair that may have lost one.
+	mayBeLostUpTo sequence
+	// blindLosses counts such ends since the latest completion: nothing shows what they took.
+	blindLosses int
+	auditAt     time.Time
+	exhausted   bool // reported, and not yet replaced
+}
+
+type sharedBuffer struct {
+	posted     sequence // zero while it is ours
+	generation generation
+}
+
+func (q *sharedQueue) init(w *Worker, first slot, n int) {
+	*q = sharedQueue{w: w, first: first, buffers: make([]sharedBuffer, n), byQPN: map[verbs.QPN]*Conn{}}
+}
+
+// adopt makes srq the queue, in place of one that is destroyed, and all buffers ours.
+func (q *sharedQueue) adopt(srq hca.SRQ) {
+	q.srq, q.unposted = srq, q.unposted[:0]
+	for i := range q.buffers {
+		q.takeBack(q.first + slot(i))
+	}
+	q.mayBeLostUpTo, q.blindLosses, q.auditAt, q.exhausted = 0, 0, time.Time{}, false
+}
+
+// takeBack lists a buffer to be posted. A second completion of its last post will not match.
+func (q *sharedQueue) takeBack(s slot) {
+	b := &q.buffers[s-q.first]
+	if b.posted != 0 {
+		q.w.receivePosted.Add(-1)
+	}
+	b.posted, b.generation = 0, b.generation.next()
+	q.unposted = append(q.unposted, s)
+}
+
+func (q *sharedQueue) post() error {
+	chain := q.w.recvs[:0]
+	for _, s := range q.unposted {
+		chain = append(chain, q.w.receiveRequest(tag{request: requestSharedRecv, generation: q.buffers[s-q.first].generation, slot: s}))
+	}
+	q.w.recvs = chain
+	n, err := q.srq.PostRecv(chain)
+	for _, s := range q.unposted[:n] {
+		q.lastPosted++
+		q.buffers[s-q.first].posted = q.lastPosted
+	}
+	q.w.receivePosted.Add(int32(n))
+	q.unposted = q.unposted[:copy(q.unposted, q.unposted[n:])]
+	return err
+}
+
+func (q *sharedQueue) attach(c *Conn) {
+	c.clearedUpTo = q.lastCompleted
+	q.byQPN[c.qp.QPN()] = c
+}
+
+func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
+	b := &q.buffers[t.slot-q.first]
+	if b.generation != t.generation {
+		q.w.stats.Count(stats.EventStaleCompletion)
+		return
+	}
+	q.lastCompleted = max(q.lastCompleted, b.posted)
+	if done.Status == verbs.StatusSuccess {
+		q.blindLosses = 0
+	}
+	if c := q.byQPN[done.QPN]; c != nil {
+		c.clearedUpTo = b.posted
+		q.w.received(c, t.slot, done)
+	} else if done.Status == verbs.StatusSuccess {
+		q.w.dropRx(stats.DropStale)
+	}
+	q.takeBack(t.slot)
+	if q.mayBeLostUpTo != 0 && q.auditAt.IsZero() {
+		q.auditAt = q.w.now.Add(auditPeriod)
+	}
+}
+
+// detach forgets a destroyed queue pair, which may have taken one buffer with it.
+func (q *sharedQueue) detach(c *Conn, mayHaveLost bool) {
+	delete(q.byQPN, c.qp.QPN())
+	if mayHaveLost {
+		q.mayBeLostUpTo = q.lastPosted
+		q.blindLosses++
+	}
+	if q.mayBeLostUpTo != 0 {
+		q.auditAt = q.w.now.Add(auditPeriod)
+	}
+}
+
+// audit takes back the buffers that are proved lost, and acts if too many more may be.
+func (q *sharedQueue) audit() {
+	q.auditAt = time.Time{}
+	unheldUpTo := q.lastCompleted
+	var laggard *Conn
+	for _, c := range q.byQPN {
+		if c.clearedUpTo < unheldUpTo || laggard != nil && c.clearedUpTo == unheldUpTo && c.index < laggard.index {
+			unheldUpTo, laggard = c.clearedUpTo, c
+		}
+	}
+	overtaken, unknown := 0, 0
+	for i, b := range q.buffers {
+		switch {
+		case b.posted == 0 || b.posted > q.mayBeLostUpTo:
+		case b.posted < unheldUpTo:
+			q.w.stats.Count(stats.EventBufferRecovered)
+			q.takeBack(q.first + slot(i))
+		case b.posted < q.lastCompleted:
+			overtaken++
+		default:
+			unknown++
+		}
+	}
+	switch outbox := &q.w.path.outbox; {
+	case overtaken+unknown == 0:
+		q.mayBeLostUpTo, q.blindLosses = 0, 0
+	case q.exhausted:
+	case overtaken+q.blindLosses >= len(q.buffers):
+		// The queue may be empty, and then no completion would ever prove anything.
+		q.exhausted = true
+		outbox.post(Event{Type: SRQExhausted, Worker: q.w.number})
+	case laggard != nil && overtaken > len(q.buffers)/4 && !laggard.isSuspect:
+		// A probe would clear it, but we cannot spare so many buffers until then.
+		laggard.isSuspect = true
+		outbox.post(Event{Type: HoldsBuffers, Worker: q.w.number, Conn: laggard})
+	}
+}
+
+// srqState is the control goroutine's view of a worker's SRQ.
+type srqState struct {
+	srq       hca.SRQ
+	users     int // inbound queue pairs
+	exhausted bool
+}
+
+// renewSRQ replaces an exhausted SRQ before a queue pair is made on it. Destroying an SRQ
+// that has no users frees all its buffers, whatever became of them.
+func (p *Path) renewSRQ(worker int) error {
+	state := &p.srqs[worker]
+	switch {
+	case !state.exhausted:
+		return nil
+	case state.users > 0:
+		return errors.New("the shared receive queue is about to be replaced")
+	}
+	srq, err := p.cfg.Device.CreateSRQ(p.plan.ReceiveSlots)
+	if err != nil {
+		return err
+	}
+	*state = srqState{srq: srq}
+	p.workers[worker].mailbox.post(func(w *Worker) {
+		if err := w.shared.srq.Close(); err != nil {
+			w.fatal(errors.Join(fmt.Errorf("replacing the shared receive queue: %w", err), w.shared.srq.Close()))
+		}
+		w.shared.adopt(srq)
+		w.stats.Count(stats.EventSRQRebuilt)
+	})
+	return nil
+}

@@ -1,0 +1,349 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ipoibd/datapath"
+	"ipoibd/internal/config"
+	"ipoibd/internal/neighbour"
+	"ipoibd/internal/signalling"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/subnet"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+const (
+	// maxHeldDatagrams bounds the ARP and ND messages that wait for one path or join.
+	maxHeldDatagrams = 16
+	// maxLearnedPeers bounds what ARP and ND can make us remember.
+	maxLearnedPeers = 2 * neighbour.DefaultLimit
+)
+
+// hop is an address that a neighbour answered for.
+type hop struct {
+	peer *peer
+	lost bool   // it stopped answering, and is kept only for status
+	sent uint64 // the peer's packet count when the table last asked
+}
+
+// way is how datagrams reach a port or a group.
+type way struct {
+	path    subnet.Path
+	to      *datapath.Destination // nil until the path is known
+	finding bool
+	held    []datagram
+}
+
+type datagram struct {
+	typ     wire.EtherType
+	payload []byte
+}
+
+func (n *Node) sendOrHold(w *way, d datagram) {
+	switch {
+	case w.to != nil:
+		n.path.SendDatagram(w.to, d.typ, d.payload)
+	case len(w.held) < maxHeldDatagrams:
+		w.held = append(w.held, d)
+	default:
+		n.Stats.TxDrops[stats.DropPendingFull].Add(1)
+	}
+}
+
+// openWay makes path the way, and sends what waited for it. The previous Destination, if
+// any, is returned for the caller to close once the workers have been given the new one.
+func (n *Node) openWay(w *way, path subnet.Path, qpn verbs.QPN) (old *datapath.Destination, err error) {
+	to, err := n.path.NewDestination(path.Vector, qpn, path.MTU)
+	if err != nil {
+		return nil, err
+	}
+	old, w.to, w.path = w.to, to, path
+	for _, d := range w.held {
+		n.path.SendDatagram(to, d.typ, d.payload)
+	}
+	w.held = nil
+	return old, nil
+}
+
+// shutWay drops what waits for a way, and the way itself.
+func (n *Node) shutWay(w *way, reason stats.Drop) {
+	n.Stats.TxDrops[reason].Add(uint64(len(w.held)))
+	n.closeDestination(w.to)
+	*w = way{}
+}
+
+func (n *Node) closeDestination(to *datapath.Destination) {
+	if to != nil {
+		n.path.CloseDestination(to)
+	}
+}
+
+func (n *Node) startDiscovery() {
+	self := neighbour.Neighbour{Link: wire.LinkAddr{QPN: n.path.QPN(), GID: n.Binding.GID.GID}}
+	// Linux never falls back from a connection that the RC flag promised.
+	if n.cfg.CM == config.Native {
+		self.Link.RC = true
+	} else {
+		self.Advert.Port = n.cfg.Listen.Port()
+	}
+	n.neighbours = neighbour.New(neighbour.Config{Self: self, PKey: n.Binding.PKey, Stats: n.Stats, Rand: n.Rand}, link{n})
+	n.startGroups()
+}
+
+// stepDiscovery returns when the groups next need a step.
+func (n *Node) stepDiscovery() time.Time {
+	for _, id := range n.suspects {
+		if p := n.peers.byID[id]; p != nil {
+			for _, addr := range slices.Clone(p.addrs) {
+				n.neighbours.Revalidate(n.now, addr)
+			}
+		}
+	}
+	n.suspects = nil
+	n.neighbours.Tick(n.now)
+	for {
+		ev, ok := n.Subnet.Poll(n.now)
+		switch {
+		case !ok:
+			return n.stepGroups()
+		case ev.Type == subnet.JoinAnswered:
+			n.onJoin(ev)
+		default:
+			n.onPath(ev)
+		}
+	}
+}
+
+// redoSubnet asks a new subnet manager for everything again. The old ways serve meanwhile.
+func (n *Node) redoSubnet() {
+	attr, err := n.Device.Port()
+	if err != nil {
+		n.fail(err)
+		return
+	}
+	n.Stats.Count(stats.EventSubnetChanged)
+	n.Log.Info("the subnet changed: joining groups and finding paths again")
+	n.Subnet.Reset(attr)
+	n.rejoinGroups()
+	clear(n.peers.finding)
+	for _, p := range n.peers.learned {
+		if p.way.finding || p.way.to != nil {
+			p.way.finding = false
+			n.findPath(p)
+		}
+	}
+}
+
+// findHop answers a worker that has packets for a next hop or a group.
+func (n *Node) findHop(addr, source netip.Addr) {
+	if addr.IsMulticast() || addr == datapath.Broadcast {
+		n.findGroup(addr)
+	} else {
+		n.neighbours.Resolve(n.now, addr, source)
+	}
+}
+
+func (n *Node) findPath(p *peer) {
+	if p.way.finding {
+		return
+	}
+	p.way.finding = true
+	gid := p.Link.GID
+	if n.peers.finding[gid] = append(n.peers.finding[gid], p); len(n.peers.finding[gid]) == 1 {
+		n.Subnet.FindPath(n.now, gid)
+	}
+}
+
+func (n *Node) onPath(ev subnet.Event) {
+	askers := n.peers.finding[ev.GID]
+	delete(n.peers.finding, ev.GID)
+	for _, p := range askers {
+		if !p.way.finding {
+			continue // forgotten meanwhile
+		}
+		p.way.finding = false
+		err := ev.Err
+		if err == nil {
+			err = n.usePath(p, ev.Path)
+		}
+		if err == nil {
+			continue
+		}
+		n.conns.Lost(n.now, p.id, fmt.Errorf("no path to its port: %w", err))
+		for _, addr := range slices.Clone(p.addrs) {
+			n.neighbours.Forget(addr)
+			n.dropHop(addr)
+		}
+		n.closeWay(p)
+	}
+}
+
+func (n *Node) usePath(p *peer, path subnet.Path) error {
+	oldLID := p.way.path.Vector.DLID
+	old, err := n.openWay(&p.way, path, p.Link.QPN)
+	if err != nil {
+		return err
+	}
+	n.setSenders(p, oldLID, nil)
+	n.setSenders(p, path.Vector.DLID, p.datapath)
+	for _, addr := range p.addrs {
+		n.publishHop(addr)
+	}
+	n.closeDestination(old)
+	return nil
+}
+
+// setSenders tells the datapath whose datagrams come from p's port, with or without a GRH.
+func (n *Node) setSenders(p *peer, lid verbs.LID, owner *datapath.Peer) {
+	n.path.SetSender(datapath.Sender{GID: p.Link.GID, QPN: p.Link.QPN}, owner)
+	if lid != 0 {
+		n.path.SetSender(datapath.Sender{LID: lid, QPN: p.Link.QPN}, owner)
+	}
+}
+
+func (n *Node) closeWay(p *peer) {
+	if p.way.to != nil {
+		n.setSenders(p, p.way.path.Vector.DLID, nil)
+	}
+	n.shutWay(&p.way, stats.DropUnresolved)
+}
+
+// connects reports whether we have a way to connect to p. Once we have, it is never sent
+// datagrams, however its dials go: the host would remember their small MTU for minutes.
+func (n *Node) connects(p *peer) bool {
+	if n.cfg.CM == config.Native {
+		return p.Link.RC
+	}
+	return p.isStatic() || p.Advert.Port != 0
+}
+
+// publishHop gives the workers an address whose neighbour has a path.
+func (n *Node) publishHop(addr netip.Addr) {
+	h := n.hops[addr]
+	p := h.peer
+	switch {
+	case h.lost:
+	case n.connects(p):
+		n.conns.SetTarget(p.id, signalling.Target{
+			Underlay: netip.AddrPortFrom(p.Link.GID.Addr(), p.Advert.Port), Path: p.way.path, QPN: p.Link.QPN,
+		})
+		n.path.SetHop(addr, p.datapath, nil)
+	default:
+		n.path.SetHop(addr, p.datapath, p.way.to)
+	}
+}
+
+func (n *Node) dropHop(addr netip.Addr) {
+	n.unlinkHop(addr)
+	n.path.ClearHop(addr, stats.DropUnresolved)
+}
+
+// unlinkHop takes an address from its peer, and returns the peer if it has no other.
+func (n *Node) unlinkHop(addr netip.Addr) (orphan *peer) {
+	h := n.hops[addr]
+	if h == nil {
+		return nil
+	}
+	delete(n.hops, addr)
+	p := h.peer
+	if p.addrs = slices.DeleteFunc(p.addrs, func(a netip.Addr) bool { return a == addr }); len(p.addrs) > 0 {
+		return nil
+	}
+	n.forgetAfter(p, orphanGrace)
+	return p
+}
+
+// link is the node as the neighbour table sees it.
+type link struct{ *Node }
+
+func (n link) Send(to wire.LinkAddr, typ wire.EtherType, payload []byte) {
+	d := datagram{typ, payload}
+	if to.QPN == verbs.MulticastQPN {
+		n.sendToGroup(to.GID, d)
+		return
+	}
+	p := n.learn(to.GID, to.QPN)
+	n.sendOrHold(&p.way, d)
+	if p.way.to == nil {
+		n.findPath(p)
+	}
+}
+
+func (n link) Accepts(_ netip.Addr, from neighbour.Neighbour) bool {
+	known := n.peers.byPort[interfaceID{from.Link.GID, from.Link.QPN}] != nil
+	if !known && len(n.peers.learned) >= maxLearnedPeers {
+		return false
+	}
+	// Whoever claims a configured address is heard, if allowed at all, but never sent to:
+	// the workers look among the configured peers first.
+	return n.routes.Allows(from.Link.GID)
+}
+
+func (n link) Resolved(ip netip.Addr, found neighbour.Neighbour) {
+	p := n.learn(found.Link.GID, found.Link.QPN)
+	changed := p.Neighbour != found
+	p.Neighbour, p.forgetAt = found, time.Time{}
+	h := n.hops[ip]
+	if h == nil || h.peer != p || h.lost {
+		n.conns.Found(n.now, p.id)
+	}
+	if h == nil || h.peer != p {
+		// A port that answers with a new QPN has restarted, and its old connections are dead.
+		if old := n.unlinkHop(ip); old != nil && old.Link.GID == p.Link.GID {
+			n.conns.Restarted(n.now, old.id)
+		}
+		h = &hop{peer: p}
+		n.hops[ip] = h
+		p.addrs = append(p.addrs, ip)
+	}
+	h.lost = false
+	switch {
+	case p.way.to == nil:
+		n.findPath(p)
+	case changed:
+		for _, addr := range p.addrs {
+			n.publishHop(addr)
+		}
+	default:
+		n.publishHop(ip)
+	}
+}
+
+var errSilent = errors.New("it stopped answering ARP and neighbour discovery")
+
+func (n link) Lost(ip netip.Addr, failed bool) {
+	h := n.hops[ip]
+	if failed {
+		n.failPings(ip, fmt.Errorf("nobody on the link answers for %v", ip))
+	}
+	if h == nil || !failed || len(h.peer.addrs) > 1 {
+		n.dropHop(ip)
+		return
+	}
+	h.lost = true
+	n.path.ClearHop(ip, stats.DropUnresolved)
+	n.conns.Lost(n.now, h.peer.id, errSilent)
+	n.forgetAfter(h.peer, downGrace)
+}
+
+func (n link) Answered(ip netip.Addr) { n.onNeighbourAnswer(ip) }
+
+// InUse counts an open connection as use, since revalidation is the only probe that Linux answers.
+func (n link) InUse(ip netip.Addr) bool {
+	h := n.hops[ip]
+	if h == nil {
+		return false
+	}
+	before := h.sent
+	h.sent = h.peer.datapath.Flow.Sent.Packets.Load()
+	return h.sent != before || n.conns.Peer(h.peer.id).Connections > 0
+}
+
+func (n link) Duplicate(ip netip.Addr, by wire.LinkAddr) {
+	n.Log.Warn("duplicate address: another node uses it too", "address", ip, "node", by)
+}

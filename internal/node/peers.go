@@ -1,0 +1,249 @@
+package node
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/datapath"
+	"ipoibd/internal/deadline"
+	"ipoibd/internal/neighbour"
+	"ipoibd/internal/signalling"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+// A learned peer that has neither an address nor a connection is looked at this often, and
+// forgotten. One that went silent stays longer, so that status can show it as down.
+const orphanGrace, downGrace = 2 * time.Second, 3 * time.Minute
+
+// peer is another node: configured, or learned from ARP, ND or its connection request.
+type peer struct {
+	id       cm.PeerID
+	name     string
+	datapath *datapath.Peer
+
+	// Of a configured peer.
+	underlay netip.AddrPort
+	prefixes []netip.Prefix
+
+	// Of a learned one.
+	neighbour.Neighbour
+	addrs    []netip.Addr // whose hop names it
+	way      way
+	forgetAt time.Time // zero while it has a live address
+}
+
+func (p *peer) isStatic() bool { return p.underlay.IsValid() }
+
+// interfaceID tells learned peers apart. A node that restarts mostly gets a new one.
+type interfaceID struct {
+	gid verbs.GID
+	qpn verbs.QPN
+}
+
+type peerTable struct {
+	byID     map[cm.PeerID]*peer
+	byHost   map[netip.Addr][]*peer // configured, by underlay address
+	static   []*peer
+	learned  []*peer
+	byPort   map[interfaceID]*peer
+	finding  map[verbs.GID][]*peer // who waits for a path
+	lastID   cm.PeerID
+	forgetAt time.Time // the earliest of any peer
+}
+
+func (t *peerTable) init() {
+	t.byID, t.byPort, t.finding = map[cm.PeerID]*peer{}, map[interfaceID]*peer{}, map[verbs.GID][]*peer{}
+}
+
+func (n *Node) addPeer(name string, restricted bool) *peer {
+	n.peers.lastID++
+	p := &peer{id: n.peers.lastID, name: name, datapath: n.path.NewPeer(uint64(n.peers.lastID), restricted)}
+	n.peers.byID[p.id] = p
+	n.conns.AddPeer(n.now, p.id, name)
+	return p
+}
+
+func (n *Node) removePeer(p *peer) {
+	delete(n.peers.byID, p.id)
+	n.conns.RemovePeer(n.now, p.id)
+	for worker := range n.Queues {
+		n.path.Unreachable(p.datapath, worker)
+	}
+}
+
+// applyPeers makes the configured peers, and who is allowed, match the configuration.
+// A peer that stays keeps its connections.
+func (n *Node) applyPeers() {
+	was := n.peers.static
+	old := make(map[netip.AddrPort]*peer, len(was))
+	for _, p := range was {
+		old[p.underlay] = p
+	}
+	routes := n.nextRoutes()
+	routes.Static, routes.Allowed = &datapath.PrefixTable[*datapath.Peer]{}, nil
+	if len(n.cfg.Allow)+len(n.cfg.Peers) > 0 {
+		routes.Allowed = &datapath.PrefixTable[struct{}]{}
+	}
+	for _, prefix := range n.cfg.Allow {
+		routes.Allowed.Insert(prefix, struct{}{})
+	}
+
+	n.peers.static, n.peers.byHost = nil, map[netip.Addr][]*peer{}
+	for _, entry := range n.cfg.Peers {
+		p := old[entry.Underlay]
+		delete(old, entry.Underlay)
+		if p == nil {
+			p = n.addPeer(entry.Underlay.String(), true)
+			p.underlay = entry.Underlay
+			n.conns.SetTarget(p.id, signalling.Target{Underlay: entry.Underlay})
+		}
+		p.prefixes = entry.Prefixes
+		for _, prefix := range p.prefixes {
+			routes.Static.Insert(prefix, p.datapath)
+		}
+		addr := entry.Underlay.Addr().WithZone("").Unmap()
+		routes.Allowed.Insert(netip.PrefixFrom(addr, addr.BitLen()), struct{}{})
+		n.peers.static = append(n.peers.static, p)
+		n.peers.byHost[addr] = append(n.peers.byHost[addr], p)
+	}
+	n.publish(routes)
+
+	for _, p := range was {
+		if old[p.underlay] != nil {
+			n.removePeer(p)
+		}
+	}
+	n.peers.learned = slices.DeleteFunc(n.peers.learned, func(p *peer) bool {
+		// One that is configured now dials again, and is then known by its entry.
+		gone := !routes.Allows(p.Link.GID) || len(p.addrs) == 0 && n.peers.byHost[p.Link.GID.Addr()] != nil
+		if gone {
+			n.forgetLearned(p)
+		}
+		return gone
+	})
+}
+
+// applyHostRoutes gives the workers the host's gateways and broadcast addresses.
+func (n *Node) applyHostRoutes() {
+	routes := n.nextRoutes()
+	routes.Gateways, routes.Broadcasts = &datapath.PrefixTable[netip.Addr]{}, map[netip.Addr]bool{}
+	for _, r := range n.host.Routes {
+		routes.Gateways.Insert(r.Destination, r.Via)
+	}
+	for _, own := range n.host.Addresses {
+		if own.Addr().Is4() && own.Bits() < 31 {
+			b := own.Addr().As4()
+			for bit := own.Bits(); bit < 32; bit++ {
+				b[bit/8] |= 0x80 >> (bit % 8)
+			}
+			routes.Broadcasts[netip.AddrFrom4(b)] = true
+		}
+	}
+	n.publish(routes)
+}
+
+// nextRoutes returns a copy to change, since the workers are reading the present one.
+func (n *Node) nextRoutes() *datapath.Routes {
+	var next datapath.Routes
+	if n.routes != nil {
+		next = *n.routes
+	}
+	return &next
+}
+
+func (n *Node) publish(routes *datapath.Routes) {
+	n.routes = routes
+	n.path.SetRoutes(routes)
+}
+
+// learn returns the peer with an interface, adding it if it is new.
+func (n *Node) learn(gid verbs.GID, qpn verbs.QPN) *peer {
+	p := n.peers.byPort[interfaceID{gid, qpn}]
+	if p == nil {
+		p = n.addPeer(fmt.Sprintf("%v/%v", gid.Addr(), qpn), false)
+		p.Link = wire.LinkAddr{GID: gid, QPN: qpn}
+		n.peers.byPort[interfaceID{gid, qpn}] = p
+		n.peers.learned = append(n.peers.learned, p)
+		n.forgetAfter(p, orphanGrace)
+	}
+	return p
+}
+
+func (n *Node) forgetAfter(p *peer, grace time.Duration) {
+	p.forgetAt = n.now.Add(grace)
+	n.peers.forgetAt = deadline.Earliest(n.peers.forgetAt, p.forgetAt)
+}
+
+// collectPeers forgets the learned peers that nothing needs, and returns when to look again.
+func (n *Node) collectPeers() time.Time {
+	if !deadline.Due(n.peers.forgetAt, n.now) {
+		return n.peers.forgetAt
+	}
+	var next time.Time
+	n.peers.learned = slices.DeleteFunc(n.peers.learned, func(p *peer) bool {
+		if deadline.Due(p.forgetAt, n.now) {
+			if n.conns.Peer(p.id).Connections == 0 {
+				n.forgetLearned(p)
+				return true
+			}
+			p.forgetAt = n.now.Add(orphanGrace)
+		}
+		next = deadline.Earliest(next, p.forgetAt)
+		return false
+	})
+	if soonest := n.now.Add(orphanGrace / 2); !next.IsZero() && next.Before(soonest) {
+		next = soonest // one pass serves many
+	}
+	n.peers.forgetAt = next
+	return next
+}
+
+// forgetLearned disposes of a peer that the caller takes out of the list.
+func (n *Node) forgetLearned(p *peer) {
+	for _, addr := range slices.Clone(p.addrs) {
+		n.neighbours.Forget(addr)
+		n.dropHop(addr)
+	}
+	n.closeWay(p)
+	delete(n.peers.byPort, interfaceID{p.Link.GID, p.Link.QPN})
+	n.removePeer(p)
+}
+
+// connectionHost is the node as package cm sees it.
+type connectionHost struct{ *Node }
+
+func (n connectionHost) Identify(from verbs.GID, hello wire.Hello) (cm.PeerID, bool) {
+	if entries := n.peers.byHost[from.Addr()]; entries != nil {
+		// Several daemons may share an address, and then their ports tell them apart.
+		i := slices.IndexFunc(entries, func(p *peer) bool { return p.underlay.Port() == hello.Port })
+		return entries[max(i, 0)].id, true
+	}
+	if !n.routes.Allows(from) {
+		return 0, false
+	}
+	return n.learn(from, hello.QPN).id, true
+}
+
+func (n connectionHost) NewQP(conn cm.ConnID, id cm.PeerID, worker int, inbound bool) (cm.QP, error) {
+	c, err := n.path.NewConn(uint64(conn), n.peers.byID[id].datapath, worker, inbound)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (n connectionHost) Unreachable(id cm.PeerID, worker int) {
+	if p := n.peers.byID[id]; p != nil {
+		n.path.Unreachable(p.datapath, worker)
+	}
+}
+
+func (n connectionHost) Suspect(id cm.PeerID) {
+	if n.neighbours != nil {
+		n.suspects = append(n.suspects, id)
+	}
+}
