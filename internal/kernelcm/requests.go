@@ -36,10 +36,22 @@ func (s *Signaller) listenOn(addr netip.AddrPort, backlog int) error {
 	if dualStack && errors.Is(err, syscall.EAFNOSUPPORT) { // a kernel without IPv6
 		err = id.Bind(netip.AddrPortFrom(netip.IPv4Unspecified(), addr.Port()))
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = id.Listen(backlog)
 	}
-	return id.Listen(backlog)
+	// The kernel reports a clash in which either side listens on any address as a missing address.
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && s.canBind(addr.Addr()) {
+		return syscall.EADDRINUSE
+	}
+	return err
+}
+
+func (s *Signaller) canBind(addr netip.Addr) bool {
+	id, err := s.requests.NewID()
+	if err != nil {
+		return false
+	}
+	return errors.Join(id.Bind(netip.AddrPortFrom(addr, 0)), id.Close()) == nil
 }
 
 // Abandon holds a request back and offers it again, under a new ID, after a pause.

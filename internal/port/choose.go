@@ -216,17 +216,18 @@ func stillTentative(ip netip.Addr, c candidate) error {
 	return absent("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
-// choosePKey finds a partition whatever the membership, and prefers full.
+// choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
+// default partition, so there any other --pkey just names the overlay's groups and connections.
 func (c candidate) choosePKey(pkey verbs.PKey) (int, error) {
-	const full = 0x8000
-	for _, want := range []verbs.PKey{pkey | full, pkey &^ full} {
+	const full, defaultPKey = 0x8000, 0xffff
+	wanted := []verbs.PKey{pkey | full, pkey &^ full}
+	if !c.attr.InfiniBand {
+		wanted = append(wanted, defaultPKey)
+	}
+	for _, want := range wanted {
 		if i := slices.Index(c.pkeys, want); i >= 0 && want&^full != 0 {
 			return i, nil
 		}
 	}
-	remedy := "RoCE ports have only 0xffff, so keep overlays apart with --qkey"
-	if c.attr.InfiniBand {
-		remedy = "add the port to that partition in the subnet manager, or change --pkey"
-	}
-	return 0, absent("P_Key %#04x is not in the table of RDMA port %v: %s", pkey, c, remedy)
+	return 0, absent("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
 }

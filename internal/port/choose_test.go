@@ -1,0 +1,123 @@
+package port
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+	"testing/fstest"
+
+	"ipoibd/internal/config"
+	"ipoibd/verbs"
+)
+
+var ip = netip.MustParseAddr
+
+type world struct {
+	config.Config
+	ports     []candidate
+	addresses []address
+}
+
+// newWorld has a RoCE port that is down, one that is up with a VLAN, and an InfiniBand port.
+func newWorld() *world {
+	gid := func(index uint8, addr string, v2 bool, ifindex int) verbs.GIDEntry {
+		return verbs.GIDEntry{GID: verbs.GIDFromAddr(ip(addr)), Index: index, RoCEv2: v2, Ifindex: ifindex}
+	}
+	return &world{
+		Config: config.Default(),
+		ports: []candidate{
+			{device: verbs.DeviceAttr{Name: "roce0"}, number: 1, attr: verbs.PortAttr{State: "PORT_DOWN"}},
+			{device: verbs.DeviceAttr{Name: "roce0"}, number: 2, attr: verbs.PortAttr{Active: true}, pkeys: []verbs.PKey{0xffff}, gids: []verbs.GIDEntry{
+				gid(1, "fe80::ff:fe00:1", true, 2), // made from the MAC address, and not on the interface
+				gid(2, "fe80::1", false, 2), gid(3, "fe80::1", true, 2),
+				gid(4, "192.0.2.1", false, 2), gid(5, "192.0.2.1", true, 2),
+				gid(7, "fe80::2", true, 3), gid(9, "2001:db8::1", true, 3),
+			}},
+			{device: verbs.DeviceAttr{Name: "ib0"}, number: 1, attr: verbs.PortAttr{Active: true, InfiniBand: true},
+				pkeys: []verbs.PKey{0, 0x0001, 0x0002, 0x8001, 0xffff}, gids: []verbs.GIDEntry{gid(0, "fe80::9", false, 0)}},
+		},
+		addresses: []address{
+			{ip: ip("fe80::1"), ifindex: 2}, {ip: ip("192.0.2.1"), ifindex: 2},
+			{ip: ip("fe80::2"), ifindex: 3, ifname: "vlan"}, {ip: ip("2001:db8::1"), ifindex: 3},
+			{ip: ip("203.0.113.1"), ifindex: 4, portGUID: [8]byte{7: 9}}, {ip: ip("198.51.100.1"), ifindex: 5},
+		},
+	}
+}
+
+func (w *world) listen(addr string) { w.Listen = netip.AddrPortFrom(ip(addr), config.DefaultPort) }
+func (w *world) static()            { w.Peers = []config.Peer{{}} }
+func (w *world) native()            { w.Device, w.CM = "ib0", config.Native }
+
+func TestChoose(t *testing.T) {
+	for name, test := range map[string]struct {
+		change func(*world)
+		want   string // the choice, or part of the error
+		class  error
+	}{
+		"defaults":              {func(*world) {}, "roce0:2 gid 3 pkey 0", nil},
+		"static":                {(*world).static, "roce0:2 gid 5 pkey 0", nil},
+		"listen":                {func(w *world) { w.static(); w.listen("2001:db8::1") }, "roce0:2 gid 9 pkey 0", nil},
+		"listen with a zone":    {func(w *world) { w.static(); w.listen("fe80::2%vlan") }, "roce0:2 gid 7 pkey 0", nil},
+		"listen on any":         {func(w *world) { w.listen("0.0.0.0") }, "roce0:2 gid 3 pkey 0", nil},
+		"discovery on a VLAN":   {func(w *world) { w.listen("2001:db8::1") }, "roce0:2 gid 7 pkey 0", nil},
+		"gid":                   {func(w *world) { w.GID = ip("192.0.2.1") }, "roce0:2 gid 5 pkey 0", nil},
+		"overlay P_Key on RoCE": {func(w *world) { w.PKey = 0x8001 }, "roce0:2 gid 3 pkey 0", nil},
+		"native":                {(*world).native, "ib0:1 gid 0 pkey 4", nil},
+		"full member first":     {func(w *world) { w.native(); w.PKey = 1 }, "ib0:1 gid 0 pkey 3", nil},
+		"limited member":        {func(w *world) { w.native(); w.PKey = 0x8002 }, "ib0:1 gid 0 pkey 2", nil},
+		"over kernel IPoIB":     {func(w *world) { w.static(); w.listen("203.0.113.1") }, "ib0:1 gid 0 pkey 4", nil},
+
+		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
+		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
+		"iWARP":                {func(w *world) { w.Device, w.ports[2].device.IWARP = "ib0", true }, "iWARP", nil},
+		"no such port":         {func(w *world) { w.Device, w.DevicePort = "roce0", 3 }, "no port 3", nil},
+		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, ErrAbsent},
+		"down":                 {func(w *world) { w.Device, w.DevicePort = "roce0", 1 }, "PORT_DOWN", ErrDown},
+		"foreign listen":       {func(w *world) { w.listen("198.51.100.1") }, "--listen 198.51.100.1", ErrAbsent},
+		"listen elsewhere":     {func(w *world) { w.Device = "ib0"; w.listen("192.0.2.1") }, `device "ib0"`, ErrAbsent},
+		"no such GID":          {func(w *world) { w.GID = ip("fe80::77") }, "--gid fe80::77", ErrAbsent},
+		"no such P_Key":        {func(w *world) { w.native(); w.PKey = 0x8003 }, "P_Key 0x8003", ErrAbsent},
+		"empty P_Key":          {func(w *world) { w.native(); w.PKey = 0x8000 }, "P_Key 0x8000", ErrAbsent},
+		"no IPv6":              {func(w *world) { w.addresses = w.addresses[1:2] }, "enable IPv6", ErrAbsent},
+		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", ErrAbsent},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld()
+			test.change(w)
+			port, b, err := choose(w.Config, w.ports, w.addresses)
+			got := fmt.Sprintf("%v gid %d pkey %d", port, b.GID.Index, b.PKeyIndex)
+			if err != nil {
+				got = err.Error()
+			}
+			if !strings.Contains(got, test.want) || classOf(err) != test.class { //nolint:errorlint // sentinels
+				t.Errorf("got %q (%v), want %q (%v)", got, classOf(err), test.want, test.class)
+			}
+		})
+	}
+}
+
+func classOf(err error) error { return errors.Unwrap(err) }
+
+func TestExplainUnlisted(t *testing.T) {
+	root := fstest.MapFS{}
+	for _, step := range []struct {
+		add, want string
+		heals     bool
+	}{
+		{"sys/class/net/lo", "no RDMA device", true},
+		{"sys/class/infiniband/rxe0/node_type", "modprobe ib_uverbs", false},
+		{"sys/class/infiniband_verbs/abi_version", "no RDMA device", true}, // it is being deleted
+		{"sys/class/infiniband_verbs/uverbs0/ibdev", "no /dev/infiniband/uverbs0", true},
+		{"dev/infiniband/uverbs0", "ibverbs-providers", false},
+	} {
+		root[step.add] = &fstest.MapFile{Data: []byte("rxe0\n")}
+		if err := explainUnlisted(root, ""); !strings.Contains(err.Error(), step.want) || errors.Is(err, ErrAbsent) != step.heals {
+			t.Errorf("with %s: got %q, want %q, heals %v", step.add, err, step.want, step.heals)
+		}
+	}
+	if err := explainUnlisted(root, "rxe1"); !strings.Contains(err.Error(), `named "rxe1"`) {
+		t.Errorf("got %q", err)
+	}
+}
