@@ -129,6 +129,7 @@ func (d *Device) attach() error {
 		if err != nil {
 			return d.failed("open a queue of", err)
 		}
+		q.writer = d.anchor
 		d.queues = append(d.queues, q)
 	}
 	link, err := d.links.LinkByName(d.config.Name)
@@ -278,6 +279,7 @@ func (d *Device) Recreate() error {
 func (d *Device) detach() {
 	for _, q := range d.queues {
 		closeFD(&q.fd)
+		q.writer = -1
 	}
 	closeFD(&d.anchor)
 	d.queues = nil

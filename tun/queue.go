@@ -19,6 +19,10 @@ var errGone = fmt.Errorf("the TUN device is gone: %w", os.ErrClosed)
 // bypass Go's poller and scheduler: the owner waits on FD by itself.
 type Queue struct {
 	fd int
+	// writer is the Device's detached queue. The kernel steers a flow to the attached queue
+	// that last wrote its reverse traffic, which would move flows between workers and
+	// reorder them. It learns nothing from a detached one, so a flow's hash alone decides.
+	writer int
 }
 
 // FD is readable while a packet waits, and reports an error once the device is gone.
@@ -26,14 +30,14 @@ func (q *Queue) FD() int { return q.fd }
 
 // Read takes one header and packet. The error is unix.EAGAIN if none waits, and
 // matches os.ErrClosed once the device is gone.
-func (q *Queue) Read(p []byte) (int, error) { return q.transfer(unix.SYS_READ, p) }
+func (q *Queue) Read(p []byte) (int, error) { return transfer(unix.SYS_READ, q.fd, p) }
 
 // Write hands one header and packet to the host. The error is unix.EIO while the
 // interface is down, and matches os.ErrClosed once the device is gone.
-func (q *Queue) Write(p []byte) (int, error) { return q.transfer(unix.SYS_WRITE, p) }
+func (q *Queue) Write(p []byte) (int, error) { return transfer(unix.SYS_WRITE, q.writer, p) }
 
-func (q *Queue) transfer(call uintptr, p []byte) (int, error) {
-	n, _, errno := unix.RawSyscall(call, uintptr(q.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
+func transfer(call uintptr, fd int, p []byte) (int, error) {
+	n, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
 	switch errno {
 	case 0:
 		return int(n), nil
