@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/cobra/doc"
+	"github.com/spf13/pflag"
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/printable"
@@ -144,8 +145,24 @@ func manCommand() *cobra.Command {
 			if err := os.MkdirAll(args[0], 0o755); err != nil {
 				return err
 			}
+			// The generator shows a flag's default where its argument belongs.
+			for _, c := range append(cmd.Root().Commands(), cmd.Root()) {
+				c.Flags().VisitAll(showArgument)
+			}
 			header := &doc.GenManHeader{Section: "8", Source: "ipoibd " + version.Version, Manual: "System Administration"}
 			return doc.GenManTree(cmd.Root(), header, args[0])
 		},
+	}
+}
+
+func showArgument(flag *pflag.Flag) {
+	argument, usage := pflag.UnquoteUsage(flag)
+	switch {
+	case argument == "":
+		flag.DefValue = "true|false"
+	case flag.DefValue == "" || flag.DefValue == "0":
+		flag.DefValue, flag.Usage = argument, usage
+	default:
+		flag.DefValue, flag.Usage = argument, usage+" (default "+flag.DefValue+")"
 	}
 }

@@ -51,9 +51,9 @@ func unreadable(path string, err error) error {
 const byteOrderMark = "\ufeff"
 
 // trim drops the spaces, visible or not, that come along with a pasted value.
-func trim(text string) string {
-	return strings.TrimFunc(text, func(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) })
-}
+func trim(text string) string { return strings.TrimFunc(text, isBlank) }
+
+func isBlank(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }
 
 var capitalBoolean = regexp.MustCompile(`^[ \t]*[\w-]+[ \t]*=[ \t]*(?i:true|false)\b`)
 
@@ -67,6 +67,11 @@ func normalise(path string, text []byte) ([]byte, error) {
 	text = bytes.ReplaceAll(text, []byte("\r\r\n"), []byte("\n"))
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 	text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
+	text = bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")) // a no-break space, from a web page
+	if len(bytes.TrimFunc(text, isBlank)) == 0 {
+		// More likely a failed copy than a wish to drop every peer and limit.
+		return nil, origin{file: path, line: 1}.errorf("the file is empty: write its settings, or a comment if the defaults are meant")
+	}
 
 	clean := make([]byte, 0, len(text))
 	at := origin{file: path}
@@ -189,12 +194,14 @@ func (p *fileParser) syntaxError(err error) error {
 	remedy := `write key = "value" or key = ["one", "two"], with text, addresses and durations in quotes`
 	if code, _, _ := bytes.Cut(line, []byte("#")); bytes.ContainsFunc(code, func(r rune) bool { return r > unicode.MaxASCII }) {
 		remedy = "retype the line with plain quotes and spaces"
+	} else if bytes.HasPrefix(line, []byte("```")) {
+		remedy = "remove the Markdown fence round the settings"
 	}
 	cause := quote(err.Error())
 	return at.errorf("not TOML (%s) in %s: %s", cause[1:strings.LastIndexByte(cause, '"')], quote(strings.Trim(string(line), " \t")), remedy)
 }
 
-// suggest names the setting that shares the most with an unknown key, if one is close.
+// suggest names the setting nearest to an unknown key, if one is near.
 func suggest(key string) string {
 	key = strings.ToLower(strings.Trim(strings.ReplaceAll(key, "_", "-"), "- "))
 	best, bestDistance := "", len(key)/4+2

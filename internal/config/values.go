@@ -51,7 +51,7 @@ func (v value) orZero(word string) value {
 	set := v.set
 	v.zero = word
 	v.set = func(d *draft, text string, at origin) error {
-		if strings.EqualFold(text, word) || text == "0" || text == "0s" || text == "" {
+		if strings.EqualFold(text, word) || text == "0" || text == "0s" {
 			return set(d, zeroText, at)
 		}
 		if err := set(d, text, at); err != nil {

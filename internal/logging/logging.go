@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"strings"
 
 	"ipoibd/internal/printable"
 )
@@ -14,19 +15,27 @@ import (
 // are not limited. Call flush before exit to report what is still held back.
 func New(w io.Writer, format string, level slog.Leveler) (log *slog.Logger, flush func()) {
 	options := &slog.HandlerOptions{Level: level}
-	var out slog.Handler = slog.NewTextHandler(w, options) // it quotes whatever is not printable
+	var out slog.Handler = slog.NewTextHandler(escaper{w, escapeText}, options)
 	if format == "json" {
-		out = slog.NewJSONHandler(jsonWriter{w}, options)
+		out = slog.NewJSONHandler(escaper{w, printable.JSON}, options)
 	}
 	limiter := newLimiter(out)
 	return slog.New(handler{out, limiter}), limiter.flush
 }
 
-// jsonWriter gets one whole record in each Write.
-type jsonWriter struct{ out io.Writer }
+// escaper catches the few unprintable characters that slog lets through. It gets one whole
+// record in each Write.
+type escaper struct {
+	out    io.Writer
+	escape func(record []byte) []byte
+}
 
-func (w jsonWriter) Write(record []byte) (int, error) {
-	if _, err := w.out.Write(printable.JSON(record)); err != nil {
+func escapeText(record []byte) []byte {
+	return []byte(printable.Line(strings.TrimSuffix(string(record), "\n")) + "\n")
+}
+
+func (w escaper) Write(record []byte) (int, error) {
+	if _, err := w.out.Write(w.escape(record)); err != nil {
 		return 0, err
 	}
 	return len(record), nil
