@@ -1,13 +1,34 @@
-// Package daemon joins a node to the operating system.
+// Package daemon joins a node to the operating system: the TUN interface, the RDMA port,
+// signals, systemd, the control socket and metrics.
+//
+// One control goroutine owns everything that changes, and others reach it through ask.
+// The interface and the counters last as long as the daemon. The node lasts for one
+// opening of the port, and is made anew whenever the port or the interface is lost.
 package daemon
 
 import (
 	"context"
 	"errors"
 	"log/slog"
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/control"
+	"ipoibd/internal/hca"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/version"
+	"ipoibd/metrics"
+	"ipoibd/tun"
 )
+
+// drainTimeout leaves the rest of two seconds for freeing everything after SIGTERM.
+const drainTimeout = 1200 * time.Millisecond
+
+var errStopping = errors.New("the daemon is stopping")
 
 // Options is what Run needs.
 type Options struct {
@@ -17,5 +38,196 @@ type Options struct {
 	LogLevel *slog.LevelVar // set by a reload
 }
 
-// Run runs the daemon until ctx ends.
-func Run(context.Context, Options) error { return errors.ErrUnsupported }
+type daemon struct {
+	// Any goroutine may use these.
+	options       Options
+	log           *slog.Logger
+	systemd       *systemd
+	started       time.Time
+	stats         stats.Set
+	calls         chan func(now time.Time)
+	stopping      chan struct{}
+	wake          bell
+	groupsChanged bell
+	perPeer       atomic.Bool
+	progress      atomic.Pointer[time.Time] // when everything was last seen to move
+	reloads       reloadState
+
+	// These belong to the control goroutine.
+	config       config.Config
+	iface        interfaceState
+	fabric       fabricState
+	checkAt      time.Time
+	missedChecks int
+}
+
+// Run runs the daemon until ctx ends, reloading on SIGHUP. It fails only while starting,
+// and then leaves nothing behind. Later faults are outlasted, and show in its status.
+func Run(ctx context.Context, o Options) error {
+	return newDaemon(o, openPort, systemdFromEnvironment(o.Log)).run(ctx)
+}
+
+func newDaemon(o Options, open portOpener, manager *systemd) *daemon {
+	d := &daemon{
+		options:       o,
+		log:           o.Log,
+		systemd:       manager,
+		started:       time.Now(),
+		calls:         make(chan func(time.Time)),
+		stopping:      make(chan struct{}),
+		wake:          newBell(),
+		groupsChanged: newBell(),
+		config:        o.Config,
+		iface:         newInterfaceState(o.Config),
+		fabric:        newFabricState(open),
+	}
+	d.perPeer.Store(o.Config.MetricsPerPeer)
+	d.progress.Store(&d.started)
+	d.reloads.init(d.started)
+	return d
+}
+
+func (d *daemon) run(ctx context.Context) error {
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	defer signal.Stop(hangups)
+	defer d.systemd.closeInherited()
+
+	device, err := tun.Open(tun.Config{
+		Name:    d.config.Interface,
+		Netns:   d.config.Netns,
+		Queues:  reserveWorkers(d.config.Workers),
+		Offload: d.config.Offload,
+	})
+	if err != nil {
+		return err
+	}
+	defer device.Close()
+	d.iface.device = device
+	stored := d.systemd.reclaim(d.config.Interface, device.Adopted())
+
+	if d.config.MetricsListen != "" {
+		server, err := metrics.Listen(d.config.MetricsListen, d)
+		if err != nil {
+			return err
+		}
+		defer server.Close()
+	}
+	defer d.closeNode()
+	if err := d.start(time.Now()); err != nil {
+		return err
+	}
+	defer d.tidyInterface()
+	// Last, so that whoever reaches the socket finds a daemon that has started.
+	server, err := control.Listen(d.config.Interface, d.config.Netns, d)
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+
+	if !stored {
+		d.systemd.store(device.Anchor())
+	}
+	d.log.Info("ready", "interface", d.config.Interface, "addresses", d.config.Addresses, "mtu", d.config.MTU,
+		"adopted", device.Adopted(), "version", version.Version)
+	d.systemd.ready()
+	go d.reloadOn(ctx, hangups)
+	d.serve(ctx)
+	d.drain()
+	return nil
+}
+
+// start tries the port before it touches the interface, which may be a previous run's.
+func (d *daemon) start(now time.Time) error {
+	portErr := d.openNode(now)
+	if portErr != nil && !errors.Is(portErr, hca.ErrDown) && (!d.config.WaitDevice || !errors.Is(portErr, hca.ErrAbsent)) {
+		return portErr
+	}
+	// With the carrier on first, the interface can send as soon as it is up.
+	d.setCarrier(portErr == nil)
+	if err := d.iface.device.Apply(d.iface.settings); err != nil {
+		return err
+	}
+	d.observe(time.Now())
+	if portErr != nil {
+		d.awaitPort(now, portErr)
+	} else {
+		d.startNode(time.Now())
+	}
+	return nil
+}
+
+// serve is the control loop.
+func (d *daemon) serve(ctx context.Context) {
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-timer.C:
+		case <-d.wake:
+		case <-d.iface.device.Changes():
+			d.iface.observation.request(time.Now())
+		case <-d.groupsChanged:
+			d.iface.groups.request(time.Now())
+		case call := <-d.calls:
+			call(time.Now())
+		}
+		d.checkProgress(time.Now())
+		d.tendInterface(time.Now())
+		next := d.tendFabric(time.Now())
+		timer.Reset(time.Until(earliest(next, d.iface.deadline(), d.checkAt)))
+	}
+}
+
+// drain disconnects in good order, for as long as there is time.
+func (d *daemon) drain() {
+	close(d.stopping)
+	d.systemd.stopping()
+	d.log.Info("stopping")
+	n := d.fabric.node
+	if n == nil {
+		return
+	}
+	deadline := time.Now().Add(drainTimeout)
+	n.Shutdown(time.Now())
+	for time.Now().Before(deadline) {
+		next, err := n.Step(time.Now())
+		if err != nil || n.Done() {
+			return
+		}
+		select {
+		case <-d.wake:
+		case <-time.After(time.Until(earliest(next, deadline))):
+		}
+	}
+	d.log.Info("some peers did not answer the disconnect in time")
+}
+
+// ask has f run on the control goroutine, and waits until it or something that it started
+// calls reply. Replies after the first are dropped.
+func ask[T any](ctx context.Context, d *daemon, f func(now time.Time, reply func(T, error))) (none T, _ error) {
+	type answer struct {
+		value T
+		err   error
+	}
+	answers := make(chan answer, 1)
+	reply := func(value T, err error) {
+		select {
+		case answers <- answer{value, err}:
+		default:
+		}
+	}
+	for calls := d.calls; ; calls = nil {
+		select {
+		case calls <- func(now time.Time) { f(now, reply) }:
+		case a := <-answers:
+			return a.value, a.err
+		case <-ctx.Done():
+			return none, context.Cause(ctx)
+		case <-d.stopping:
+			return none, errStopping
+		}
+	}
+}

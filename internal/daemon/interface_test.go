@@ -1,0 +1,92 @@
+package daemon
+
+import (
+	"net"
+	"slices"
+	"strings"
+	"testing"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/status"
+)
+
+func TestOnlyUncoveredPrefixesGetRoutes(t *testing.T) {
+	got := settingsOf(config.Config{
+		Addresses: prefixes("198.51.100.1/25", "2001:db8::1/128"),
+		Peers: []config.Peer{
+			peer(2, "198.51.100.2/32", "198.51.100.64/26", "198.51.100.0/24", "fe80::2/128"),
+			peer(3, "198.51.100.200/32", "2001:db8::3/128"),
+		},
+	}).Routes
+	if want := prefixes("198.51.100.0/24", "198.51.100.200/32", "2001:db8::3/128"); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestDamageIsRepaired(t *testing.T) {
+	checkLeaks(t)
+	for _, damage := range []string{
+		"link set ipoib0 down", "address flush dev ipoib0", "route flush dev ipoib0 proto 91",
+		"link set ipoib0 mtu 576", "link delete ipoib0",
+	} {
+		t.Run(damage, func(t *testing.T) {
+			near, _ := startPair(t)
+			awaitTraffic(t)
+			ip(t, damage)
+			eventually(t, "it is repaired", func() bool { return near.count(stats.EventInterfaceRepaired) > 0 })
+			near.awaitHealthy()
+			awaitTraffic(t)
+			if routes := ip(t, "route show"); !strings.Contains(routes, "203.0.113.0/25") || near.status().MTU != 65520 {
+				t.Errorf("the MTU is %d, and routes are\n%s", near.status().MTU, routes)
+			}
+		})
+	}
+}
+
+func TestMTUSetByHandIsFollowed(t *testing.T) {
+	r := newRig(t, newFabric(t), 1).start()
+	ip(t, "link set ipoib0 mtu 1500")
+	eventually(t, "the MTU is seen", func() bool { return r.status().MTU == 1500 })
+	if s := r.status(); !s.Healthy {
+		t.Error(s.Problems)
+	}
+}
+
+func TestDamageBeyondRepairIsReported(t *testing.T) {
+	r := newRig(t, newFabric(t), 1).start()
+	ip(t, "route replace blackhole 203.0.113.0/25")
+	r.awaitProblem("already has another")
+	ip(t, "route delete blackhole 203.0.113.0/25")
+	r.awaitHealthy()
+	if logged := r.logged.String(); strings.Count(logged, "cannot repair") != 1 || r.count(stats.EventInterfaceRepaired) != 1 {
+		t.Errorf("%d repairs were counted", r.count(stats.EventInterfaceRepaired))
+	}
+}
+
+func TestJoinsFollowTheHost(t *testing.T) {
+	r := newRig(t, newFabric(t), 1)
+	r.file.Peers = nil
+	r.start().awaitHealthy()
+	receives := func() bool {
+		return slices.ContainsFunc(r.status().Groups, func(g status.Group) bool {
+			return strings.HasSuffix(g.MGID, ":9fc:1") && !g.SendOnly
+		})
+	}
+	link, err := net.InterfaceByName("ipoib0")
+	must(t, err)
+	conn, err := net.ListenMulticastUDP("udp4", link, &net.UDPAddr{IP: net.IPv4(233, 252, 0, 1)})
+	must(t, err)
+	eventually(t, "the group is joined", receives)
+	must(t, conn.Close())
+	eventually(t, "the group is left", func() bool { return !receives() })
+}
+
+func TestPersistentInterfaceIsLeftAsFound(t *testing.T) {
+	ip(t, "tuntap add ipoib0 mode tun multi_queue")
+	defer ip(t, "link delete ipoib0")
+	newRig(t, newFabric(t), 1).start().stop()
+	if left := ip(t, "route show dev ipoib0"); left != "" {
+		t.Error(left)
+	}
+}

@@ -1,0 +1,111 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/status"
+	"ipoibd/internal/version"
+)
+
+// pingGrace is how long past its timeout we wait for a ping whose node may have been closed.
+const pingGrace = 2 * time.Second
+
+// Stats implements metrics.Source.
+func (d *daemon) Stats() *stats.Set { return &d.stats }
+
+// PerPeer implements metrics.Source.
+func (d *daemon) PerPeer() bool { return d.perPeer.Load() }
+
+// Status implements control.Handler.
+func (d *daemon) Status(ctx context.Context) (status.Status, error) { return d.Snapshot(ctx, true) }
+
+// Snapshot implements metrics.Source.
+func (d *daemon) Snapshot(ctx context.Context, withPeers bool) (status.Status, error) {
+	s, err := ask(ctx, d, func(now time.Time, reply func(status.Status, error)) {
+		reply(d.describe(now, withPeers), nil)
+	})
+	if err != nil {
+		return s, err
+	}
+	s.Version, s.PID = version.Version, os.Getpid()
+	s.Counters = countersOf(&d.stats)
+	s.Goroutines, s.FileDescriptors = runtime.NumGoroutine(), openDescriptors()
+	s.Problems, s.Addresses = orEmpty(s.Problems), orEmpty(s.Addresses)
+	s.Groups, s.Peers = orEmpty(s.Groups), orEmpty(s.Peers)
+	for i := range s.Peers {
+		peer := &s.Peers[i]
+		peer.Prefixes, peer.Extensions = orEmpty(peer.Prefixes), orEmpty(peer.Extensions)
+	}
+	return s, nil
+}
+
+// describe is the part of the status that only the control goroutine knows.
+func (d *daemon) describe(now time.Time, withPeers bool) status.Status {
+	s := status.Status{
+		UptimeSeconds: now.Sub(d.started).Seconds(),
+		Problems:      d.problems(),
+		Interface:     d.config.Interface,
+		Netns:         d.config.Netns,
+		Addresses:     d.iface.observed.Addresses,
+		MTU:           d.iface.observed.MTU,
+		CM:            string(d.config.CM),
+	}
+	if d.fabric.node != nil {
+		link, problems := d.fabric.node.Status(now, withPeers)
+		s.Link, s.Problems = link, append(s.Problems, problems...)
+	}
+	s.Healthy = len(s.Problems) == 0
+	return s
+}
+
+// Ping implements control.Handler.
+func (d *daemon) Ping(ctx context.Context, peer string, size int, timeout time.Duration) (status.Echo, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout+pingGrace, fmt.Errorf("no answer within %v", timeout))
+	defer cancel()
+	return ask(ctx, d, func(now time.Time, reply func(status.Echo, error)) {
+		if d.fabric.node == nil {
+			reply(status.Echo{}, fmt.Errorf("the RDMA port is not open: %w", d.fabric.problem))
+			return
+		}
+		d.fabric.node.Ping(now, peer, size, timeout, reply)
+	})
+}
+
+func countersOf(s *stats.Set) status.Counters {
+	sum := func(a, b *stats.Traffic) status.Traffic {
+		return status.Traffic{Packets: a.Packets.Load() + b.Packets.Load(), Bytes: a.Bytes.Load() + b.Bytes.Load()}
+	}
+	return status.Counters{
+		Sent:             sum(&s.Connected.Sent, &s.Datagram.Sent),
+		Received:         sum(&s.Connected.Received, &s.Datagram.Received),
+		TxDrops:          stats.Named[stats.Drop](s.TxDrops[:]),
+		RxDrops:          stats.Named[stats.Drop](s.RxDrops[:]),
+		MessagesSent:     stats.Named[stats.Message](s.MessagesSent[:]),
+		MessagesReceived: stats.Named[stats.Message](s.MessagesReceived[:]),
+		RejectsSent:      stats.Named[stats.Reject](s.RejectsSent[:]),
+		RejectsReceived:  stats.Named[stats.Reject](s.RejectsReceived[:]),
+		Reaps:            stats.Named[stats.Reap](s.Reaps[:]),
+		Closes:           stats.Named[stats.Close](s.Closes[:]),
+		CompletionErrors: stats.Named[stats.CompletionError](s.CompletionErrors[:]),
+		Events:           stats.Named[stats.Event](s.Events[:]),
+	}
+}
+
+// orEmpty makes JSON say [] instead of null.
+func orEmpty[T any](list []T) []T {
+	if list == nil {
+		return []T{}
+	}
+	return list
+}
+
+// openDescriptors returns zero if they cannot be counted.
+func openDescriptors() int {
+	entries, _ := os.ReadDir("/proc/self/fd")
+	return max(len(entries)-1, 0) // less the one that read the directory
+}

@@ -1,0 +1,102 @@
+package daemon
+
+import (
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/activation"
+	sd "github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/tun"
+)
+
+const (
+	storedName    = "tun"
+	notifyTimeout = time.Second // so that a stuck manager cannot stop the control loop
+)
+
+// systemd is the service manager. Without one, its methods do nothing.
+//
+// A restart and a stop both send SIGTERM, and the daemon treats them alike. The manager
+// holds the interface's anchor in its descriptor store, which only a stop empties.
+type systemd struct {
+	log       *slog.Logger
+	socket    string
+	watchdog  time.Duration // zero: none
+	inherited []*os.File    // the store's contents when we started
+}
+
+func systemdFromEnvironment(log *slog.Logger) *systemd {
+	watchdog, err := sd.SdWatchdogEnabled(false)
+	if err != nil {
+		log.Warn("ignoring systemd's watchdog", "error", err)
+	}
+	return &systemd{log: log, socket: os.Getenv("NOTIFY_SOCKET"), watchdog: watchdog, inherited: activation.Files(true)}
+}
+
+func (s *systemd) present() bool { return s.socket != "" }
+
+func (s *systemd) ready()     { s.notify(sd.SdNotifyReady) }
+func (s *systemd) reloading() { s.notify(sd.SdNotifyReloading + "\n" + sd.SdNotifyMonotonicUsec()) }
+func (s *systemd) stopping()  { s.notify(sd.SdNotifyStopping) }
+
+func (s *systemd) status(text string) { s.notify("STATUS=" + strings.Join(strings.Fields(text), " ")) }
+
+func (s *systemd) feedWatchdog() {
+	if s.watchdog > 0 {
+		s.notify(sd.SdNotifyWatchdog)
+	}
+}
+
+func (s *systemd) store(anchor int) { s.notify("FDSTORE=1\nFDPOLL=0\nFDNAME="+storedName, anchor) }
+func (s *systemd) forget()          { s.notify("FDSTOREREMOVE=1\nFDNAME=" + storedName) }
+
+// reclaim reports whether the store already anchors the interface that we have opened.
+// If it anchors another, as after a change of name, that one is let go.
+func (s *systemd) reclaim(name string, adopted bool) (stored bool) {
+	for _, file := range s.inherited {
+		stored = stored || adopted && tun.Anchors(int(file.Fd()), name)
+	}
+	if !stored && len(s.inherited) > 0 {
+		s.forget()
+	}
+	s.closeInherited()
+	return stored
+}
+
+func (s *systemd) closeInherited() {
+	for _, file := range s.inherited {
+		_ = file.Close() // only our copy
+	}
+	s.inherited = nil
+}
+
+func (s *systemd) notify(state string, fds ...int) {
+	if !s.present() {
+		return
+	}
+	if err := s.send(state, fds); err != nil {
+		s.log.Warn("cannot notify systemd", "state", state, "error", err)
+	}
+}
+
+// send is sd_notify with descriptors and a timeout, which go-systemd's lacks.
+func (s *systemd) send(state string, fds []int) error {
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	timeout := unix.NsecToTimeval(notifyTimeout.Nanoseconds())
+	if err := unix.SetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &timeout); err != nil {
+		return err
+	}
+	var rights []byte
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
+	}
+	return unix.Sendmsg(socket, []byte(state), rights, &unix.SockaddrUnix{Name: s.socket}, 0)
+}
