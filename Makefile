@@ -10,7 +10,7 @@ TAGS := lab,guest
 GOLANGCI_LINT = $(shell $(SETUP) cache)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 # Only packages that have lab tests, so that the host tests do not run twice.
 LAB_PKGS = $(shell go list -e -tags lab -f '{{.Dir}}' $(PKGS) | while read -r dir; do \
-	grep -qs '^//go:build lab' "$$dir"/*_test.go && echo ".$${dir#"$(CURDIR)"}"; done)
+	grep -qsE '^//go:build.*\blab\b' "$$dir"/*_test.go && echo "'$$dir'"; done)
 LAB_TIMEOUT := 40m
 
 .PHONY: build demo test test-host test-lab soak lint vet bench fuzz setup headers clean help
@@ -29,7 +29,7 @@ test-host: setup ## Run the tests that need no guest
 	go test -race $(TESTFLAGS) $(PKGS)
 
 test-lab: setup ## Run the tests that boot guests
-	go test -tags lab -p 1 -count 1 -timeout $(LAB_TIMEOUT) $(TESTFLAGS) $(LAB_PKGS)
+	go test -tags lab -p 1 -count 1 -timeout $(LAB_TIMEOUT) $(TESTFLAGS) $(or $(LAB_PKGS),$(PKGS))
 
 soak: export IPOIBD_SOAK := 1
 soak: LAB_TIMEOUT := 6h

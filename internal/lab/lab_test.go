@@ -94,9 +94,15 @@ func TestLab(t *testing.T) {
 		a.Reach(b.Addr().String(), time.Minute)
 	})
 
-	run("power", func(t *testing.T, a, b *lab.Guest) {
+	run("power and kernel log", func(t *testing.T, a, b *lab.Guest) {
 		b.WriteFile("/etc/mark", "x")
-		b.PowerOff()
+		b.WriteFile("/dev/kmsg", "<4>WARNING: planted by the test\n")
+		witness := &witness{T: t}
+		b.For(witness).CheckKernel()
+		b.For(witness).PowerOff()
+		if witness.errors != 2 {
+			t.Errorf("the warning failed %d checks, want 2", witness.errors)
+		}
 		if _, ok := a.Reaches(b.Addr().String(), 300*time.Millisecond); ok {
 			t.Error("a guest answers while off")
 		}
@@ -112,3 +118,11 @@ func wantText(t *testing.T, got, want string) {
 		t.Errorf("no %q in:\n%s", want, got)
 	}
 }
+
+// witness counts failures in place of reporting them.
+type witness struct {
+	*testing.T
+	errors int
+}
+
+func (w *witness) Errorf(string, ...any) { w.errors++ }
