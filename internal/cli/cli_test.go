@@ -216,7 +216,8 @@ func TestPingReloadAndProfile(t *testing.T) {
 	good, bad := serve(t, fakeDaemon{}), serve(t, fakeDaemon{err: config.Invalidf("no\x1b")})
 	ipoibd(t, "ping 198.51.100.2 --size 9 --interval 1ms"+good).
 		wantOutput(t, 0, "9 bytes from 198.51.100.2 over rc: seq=3 time=2.000 ms\n3 of 3 answered")
-	ipoibd(t, "ping 198.51.100.2 --count 1"+bad).wantFailure(t, exitFailure, `none of 1 probe: no\x1b`)
+	ipoibd(t, "ping 198.51.100.2 --count 1"+serve(t, fakeDaemon{err: errors.New("no\x1b")})).
+		wantFailure(t, exitFailure, `none of 1 probe: no\x1b`)
 
 	ipoibd(t, "reload"+good).wantOutput(t, 0, "reloaded")
 	ipoibd(t, "reload"+bad).wantFailure(t, exitConfig, `no\x1b`)
