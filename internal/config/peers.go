@@ -48,8 +48,14 @@ func (d *draft) place(hostAddrs func() ([]netip.Addr, error)) (Config, error) {
 		}
 	}
 	c.Peers = merge(others)
-	if len(others) == 0 && len(d.peers) > 0 && c.Discovery == Auto {
-		c.Discovery = Off // a list of one is still a list: it must not open the node to all
+	if len(others) == 0 && len(d.peers) > 0 {
+		// A list of one node is still a list: it must not open that node to all.
+		if c.Discovery == Auto {
+			c.Discovery = Off
+		}
+		if len(c.Allow) == 0 {
+			c.Allow = []netip.Prefix{hostPrefix(c.Listen.Addr())}
+		}
 	}
 
 	if err := checkPeers(c, others); err != nil {

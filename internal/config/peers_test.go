@@ -57,8 +57,9 @@ func TestTwoOwnEntries(t *testing.T) {
 	wantInvalid(t, err, "f.toml:5:", "line 2", "--listen")
 }
 
-func TestOnlyOwnEntryKeepsDiscoveryOff(t *testing.T) {
-	if c := must(source(t, "--peer 198.51.100.1=192.0.2.1", "192.0.2.1").Load()); c.Discovers() || len(c.Peers) != 0 {
+func TestOnlyOwnEntryKeepsTheNodeClosed(t *testing.T) {
+	c := must(source(t, "--peer 198.51.100.1=192.0.2.1", "192.0.2.1").Load())
+	if c.Discovers() || len(c.Peers) != 0 || fmt.Sprint(c.Allow) != "[192.0.2.1/32]" {
 		t.Errorf("%+v", c)
 	}
 }
