@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"ipoibd/internal/hca"
 	"ipoibd/verbs"
@@ -31,13 +32,15 @@ type Adapter struct {
 	attr        verbs.DeviceAttr
 	lockLimit   int
 
-	port      verbs.PortAttr
-	gid       verbs.GID
-	pkeys     []verbs.PKey
-	unplugged bool
-	cutNext   bool
-	faults    faults
-	wake      func()
+	port       verbs.PortAttr
+	gid        verbs.GID
+	pkeys      []verbs.PKey
+	unplugged  bool
+	cutNext    bool
+	faults     faults
+	wake       func()
+	onMessage  func([]byte)
+	flushDelay time.Duration
 
 	devices []*Device
 	qps     []*QP // by QPN - firstQPN; the lowest free number is the next, as soon as it is free
@@ -103,6 +106,27 @@ func (a *Adapter) Vector() verbs.AddressVector {
 func (a *Adapter) OnWake(wake func()) {
 	defer a.fabric.lock().Unlock()
 	a.wake = wake
+}
+
+// OnMessage has observe lent each message that arrives over a connection, as its completion
+// is added. It must not call the fabric.
+func (a *Adapter) OnMessage(observe func(message []byte)) {
+	defer a.fabric.lock().Unlock()
+	a.onMessage = observe
+}
+
+// SetFlushDelay makes each flush take up to d longer, as on an overloaded SoftRoCE host.
+func (a *Adapter) SetFlushDelay(d time.Duration) {
+	defer a.fabric.lock().Unlock()
+	a.flushDelay = d
+}
+
+func (a *Adapter) flushSoon(flush func()) {
+	if f := a.fabric; a.flushDelay > 0 && !f.immediate {
+		f.schedule(time.Duration(f.rng.Int64N(int64(a.flushDelay))), flush)
+		return
+	}
+	a.fabric.soon(flush)
 }
 
 // SetCable connects or cuts the wire somewhere beyond the switch: the port stays active.

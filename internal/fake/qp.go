@@ -144,8 +144,8 @@ func (q *QP) fail() {
 	}
 	q.state = verbs.StateError
 	q.stopSending()
-	q.fabric.soon(q.flushReceives)
-	q.fabric.soon(q.flushSends)
+	q.adapter.flushSoon(q.flushReceives)
+	q.adapter.flushSoon(q.flushSends)
 }
 
 // ready reports whether the QP takes packets from sender.

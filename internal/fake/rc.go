@@ -207,6 +207,10 @@ func (q *QP) deliver(p *QP, lossy bool) outcome {
 		return arrived // One end failed during the copy, and its flush has said so.
 	}
 	p.received(verbs.Completion{Len: uint32(len(message))})
+	if observe := p.adapter.onMessage; observe != nil {
+		observe(message)
+	}
+	p.receives.filled++
 	q.delivered++
 	q.attr.SendPSN++
 	p.attr.RecvPSN++

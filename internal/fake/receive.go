@@ -25,6 +25,7 @@ func (b *buffer) release() {
 
 type receiveQueue struct {
 	depth   int
+	filled  int
 	posted  ring[buffer]
 	waiting ring[*QP] // senders that found it empty, in an immediate fabric
 }
@@ -103,6 +104,21 @@ func (d *Device) CreateSRQ(depth int) (hca.SRQ, error) {
 	return s, nil
 }
 
+// SRQState is an SRQ as the adapter sees it.
+type SRQState struct {
+	Depth, Posted int
+	Messages      int // received so far
+}
+
+// SRQs describes the device's SRQs, oldest first.
+func (d *Device) SRQs() (states []SRQState) {
+	defer d.fabric.lock().Unlock()
+	for _, s := range d.srqs {
+		states = append(states, SRQState{Depth: s.depth, Posted: s.posted.len, Messages: s.filled})
+	}
+	return states
+}
+
 // PostRecv implements hca.SRQ.
 func (s *SRQ) PostRecv(recvs []verbs.Recv) (int, error) {
 	defer s.device.fabric.lock().Unlock()
@@ -141,7 +157,7 @@ func (q *QP) PostRecv(recvs []verbs.Recv) (int, error) {
 	}
 	n, err := q.own.post(q.device, CallPostRecv, recvs[:allowed])
 	if n > 0 && q.state == verbs.StateError {
-		q.fabric.soon(q.flushReceives)
+		q.adapter.flushSoon(q.flushReceives)
 	}
 	q.own.resume()
 	if err != nil {

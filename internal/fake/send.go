@@ -80,7 +80,7 @@ func (q *QP) post(call Call, to destination, sends []verbs.Send) (int, error) {
 		}
 	}
 	if q.state == verbs.StateError {
-		q.fabric.soon(q.flushSends)
+		q.adapter.flushSoon(q.flushSends)
 	} else {
 		q.transmit()
 	}
