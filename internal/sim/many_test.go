@@ -1,0 +1,22 @@
+//go:build lab
+
+package sim
+
+import "os"
+
+func soak() bool { return os.Getenv("IPOIBD_SOAK") == "1" }
+
+func seeds() int {
+	if soak() {
+		return 20_000
+	}
+	return 1000
+}
+
+// failuresPerCall is how many occurrences of each call are made to fail.
+func failuresPerCall() int {
+	if soak() {
+		return 1000
+	}
+	return 24
+}
