@@ -4,6 +4,8 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"syscall"
+	"time"
 
 	"ipoibd/internal/mad"
 	"ipoibd/verbs"
@@ -12,6 +14,10 @@ import (
 const (
 	maxQueued = 8192 // MADs, to all destinations
 	maxLanes  = 256  // destinations being sent to at once
+
+	// The pauses before a MAD is offered again, which double and add up to half a second.
+	firstPause = 250 * time.Microsecond
+	lastPause  = 256 * time.Millisecond
 )
 
 var errOutboxFull = errors.New("too many management datagrams are waiting to be sent")
@@ -21,30 +27,35 @@ type sender interface {
 	close() error
 }
 
+type destination struct {
+	lid verbs.LID
+	gid verbs.GID
+}
+
 type letter struct {
 	to       mad.Address
 	datagram mad.Datagram
 }
 
-// outbox keeps Send from blocking on RoCE. There the kernel looks up the destination's MAC
-// address inside the write, for up to a second if the host is gone, and holds a lock that
-// stops all other use of that descriptor. So each destination with MADs waiting gets a lane:
-// a goroutine with a descriptor of its own, which sends them in order and then ends.
+// outbox keeps Send from blocking. On RoCE the kernel looks up the destination's MAC address
+// inside the write, for up to a second if the host is gone, and holds a lock that stops all
+// other use of that descriptor. So each destination with MADs waiting gets a lane: a
+// goroutine with a descriptor of its own, which sends them in order and then ends.
 type outbox struct {
 	open    func() (sender, error)
 	running sync.WaitGroup
 	closing atomic.Bool
 
 	mu      sync.Mutex
-	letters map[verbs.GID][]letter // has a key for each destination in a lane or in line
-	line    []verbs.GID            // destinations that wait for a lane
+	letters map[destination][]letter // has a key for each destination in a lane or in line
+	line    []destination            // destinations that wait for a lane
 	queued  int
 	lanes   int
 	spare   sender // saves the next lane from opening one
 }
 
 func newOutbox(open func() (sender, error)) *outbox {
-	o := &outbox{open: open, letters: make(map[verbs.GID][]letter)}
+	o := &outbox{open: open, letters: make(map[destination][]letter)}
 	if s, err := open(); err == nil { // else the first lane tries again
 		o.spare = s
 	}
@@ -57,25 +68,26 @@ func (o *outbox) post(to mad.Address, d *mad.Datagram) error {
 	if o.queued == maxQueued {
 		return errOutboxFull
 	}
-	waiting, known := o.letters[to.GID]
-	o.letters[to.GID] = append(waiting, letter{to, *d})
+	key := destination{to.LID, to.GID}
+	waiting, known := o.letters[key]
+	o.letters[key] = append(waiting, letter{to, *d})
 	o.queued++
 	switch {
 	case known:
 	case o.lanes == maxLanes:
-		o.line = append(o.line, to.GID)
+		o.line = append(o.line, key)
 	default:
 		s := o.spare
 		o.spare = nil
 		o.lanes++
-		o.running.Go(func() { o.runLane(s, to.GID) })
+		o.running.Go(func() { o.runLane(s, key) })
 	}
 	return nil
 }
 
 // runLane sends to one destination, then to those in line. A MAD that cannot be sent is
 // lost as if on the wire, and so are those behind it, which would each take as long to fail.
-func (o *outbox) runLane(s sender, to verbs.GID) {
+func (o *outbox) runLane(s sender, to destination) {
 	if s == nil {
 		if opened, err := o.open(); err == nil {
 			s = opened
@@ -101,8 +113,19 @@ func (o *outbox) runLane(s sender, to verbs.GID) {
 		o.letters[to] = o.letters[to][1:]
 		o.queued--
 		o.mu.Unlock()
-		failed = s == nil || s.send(next.to, &next.datagram) != nil
+		failed = s == nil || sendPatiently(s, &next) != nil
 	}
+}
+
+// sendPatiently outlasts the EINVAL with which the kernel refuses a MAD while another with
+// its transaction ID is still leaving. The messages of one CM exchange share their ID.
+func sendPatiently(s sender, l *letter) error {
+	err := s.send(l.to, &l.datagram)
+	for pause := firstPause; pause <= lastPause && errors.Is(err, syscall.EINVAL); pause *= 2 {
+		time.Sleep(pause)
+		err = s.send(l.to, &l.datagram)
+	}
+	return err
 }
 
 func (o *outbox) endLaneAndUnlock(s sender) {

@@ -15,9 +15,10 @@ import (
 
 // slowKernel takes a second to fail a send to any host but the living one.
 type slowKernel struct {
-	mu       sync.Mutex
-	open     int
-	arrivals []byte
+	mu        sync.Mutex
+	open      int
+	arrivals  []byte
+	busyUntil time.Time // an earlier MAD with the same transaction ID is leaving
 }
 
 var living = mad.Address{GID: verbs.GID{1}}
@@ -40,6 +41,9 @@ func (k *slowKernel) send(to mad.Address, d *mad.Datagram) error {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if time.Now().Before(k.busyUntil) {
+		return syscall.EINVAL
+	}
 	k.arrivals = append(k.arrivals, d[0])
 	return nil
 }
@@ -78,6 +82,18 @@ func TestDeadHostsDelayNobodyElse(t *testing.T) {
 	})
 }
 
+func TestRepeatedTransactionIDIsSentLater(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := slowKernel{busyUntil: time.Now().Add(10 * time.Millisecond)}
+		o := k.outbox()
+		post(t, o, living, 1)
+		post(t, o, living, 2)
+		if err := o.close(); err != nil || !slices.Equal(k.arrivals, []byte{1, 2}) {
+			t.Errorf("arrived: %v, %v", k.arrivals, err)
+		}
+	})
+}
+
 func TestOutboxIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var k slowKernel
@@ -89,9 +105,14 @@ func TestOutboxIsBounded(t *testing.T) {
 		for range maxQueued {
 			post(t, o, living, 0)
 		}
-		if err := o.post(living, &mad.Datagram{}); !errors.Is(err, errOutboxFull) || k.open != maxLanes {
-			t.Errorf("post: %v, with %d descriptors", err, k.open)
+		if err := o.post(living, &mad.Datagram{}); !errors.Is(err, errOutboxFull) {
+			t.Errorf("post: %v", err)
 		}
+		k.mu.Lock()
+		if k.open != maxLanes {
+			t.Errorf("%d descriptors are open", k.open)
+		}
+		k.mu.Unlock()
 		time.Sleep(2 * time.Second)
 		synctest.Wait()
 		if len(k.arrivals) != maxQueued || k.open != 1 || len(o.letters) != 0 {

@@ -20,7 +20,7 @@ const answerWindow = 10 * time.Second
 // Port is a mad.Port on a real device. One goroutine calls its methods.
 type Port struct {
 	agent  *agent  // nil once closed
-	outbox *outbox // on RoCE only
+	outbox *outbox // for the CM only
 }
 
 var _ mad.Port = (*Port)(nil)
@@ -33,11 +33,7 @@ func OpenCM(device string, b hca.Binding) (*Port, error) {
 	if err != nil {
 		return nil, explain(os.DirFS("/sys"), spec, err)
 	}
-	p := &Port{agent: a}
-	if !b.Attr.InfiniBand {
-		p.outbox = newOutbox(func() (sender, error) { return openAgent(spec, false) })
-	}
-	return p, nil
+	return &Port{agent: a, outbox: newOutbox(func() (sender, error) { return openAgent(spec, false) })}, nil
 }
 
 // OpenSA opens a client of the subnet administrator of an InfiniBand port.
