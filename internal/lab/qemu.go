@@ -88,7 +88,7 @@ func (g *Guest) qemuArgs() []string {
 	}
 	kernelArgs := append([]string{
 		"console=ttyS0 quiet loglevel=5 panic=-1 mitigations=off log_buf_len=1M net.ifnames=0",
-		"cryptomgr.notests no_timer_check tsc=reliable",
+		"cryptomgr.notests no_timer_check tsc=reliable pci=noacpi", // for a quicker boot
 	}, o.KernelArgs...)
 	if o.Init != "" {
 		kernelArgs = append(kernelArgs, agent.InitVariable+"="+o.Init)

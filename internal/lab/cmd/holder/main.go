@@ -163,7 +163,7 @@ func (h *holder) handle(event rdmacm.Event) error {
 		fmt.Printf("node %d was disconnected\n", c.node)
 		return errors.Join(id.Close(), c.qp.Close())
 	default:
-		return fmt.Errorf("%v (reason %d, errno %d)", event.Type, event.Reason, event.Errno)
+		return fmt.Errorf("%v (reason %d, errno %d)", event.Type, event.Reason, int(event.Errno))
 	}
 }
 
