@@ -134,7 +134,8 @@ func (d *Daemon) Stop() time.Duration {
 
 // Hold opens count real, idle connections to the daemon that listens on an underlay ADDR[:PORT], each as
 // a node of its own, and returns when all are established. Ending the process closes them.
-// The flags are those of cmd/holder.
+// The flags are those of cmd/holder. If the daemon has a --peer entry for this guest, it counts them all
+// as that one node's; -probe would then look like a restart of that node.
 func (g *Guest) Hold(underlay string, count int, flags ...string) *Process {
 	g.t.Helper()
 	holder := g.Install(Build(g.t, "./internal/lab/cmd/holder"))

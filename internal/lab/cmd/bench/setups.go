@@ -53,7 +53,7 @@ func (b *bench) linux() {
 }
 
 func (b *bench) daemons(flags string) {
-	l := b.openPair(flags, flags)
+	l := b.openPair(flags)
 	b.sample("idle", func() float64 { return b.idleCPU(l.daemons[0]) })
 	l.sampleAll(daemonLink)
 	l.close()
@@ -95,9 +95,10 @@ func (b *bench) frozen() {
 	deleteNetns()
 }
 
-// crowd gives each daemon 1,000 more peers, which connect and then only probe.
+// crowd gives each daemon 1,000 more peers, which connect and then only probe. A daemon with a --peer entry
+// takes all that come from its address for that one node, so there they must not pose as ipoibd nodes.
 func (b *bench) crowd() {
-	l := b.openPair("--allow "+b.b.underlay, "--allow "+b.a.underlay)
+	l := b.openPair("")
 	l.sampleTCP("alone", "")
 	d := l.daemons[1]
 	before := b.kibibytes(d, "VmRSS")
@@ -105,8 +106,8 @@ func (b *bench) crowd() {
 	held := 0
 	for _, total := range []int{100, 1000} {
 		for _, ends := range [][2]host{{b.a, b.b}, {b.b, b.a}} {
-			p, _ := ends[0].start(fmt.Sprintf("%s -probe -first %d -count %d %s",
-				ends[0].Install(lab.Build(b.t, holderPackage)), held, total-held, ends[1].underlay))
+			p, _ := ends[0].start(fmt.Sprintf("%s -probe=%t -first %d -count %d %s",
+				ends[0].Install(lab.Build(b.t, holderPackage)), b.discovers(), held, total-held, ends[1].underlay))
 			holders = append(holders, p)
 		}
 		for _, p := range holders {
@@ -132,14 +133,16 @@ func (b *bench) crowd() {
 	l.close()
 }
 
-// openPair starts a daemon on each host. Guests find each other, as with default flags. Real hosts
-// are told of each other, which works on every fabric.
-func (b *bench) openPair(flagsA, flagsB string) *link {
+// discovers reports whether the daemons find each other, as with default flags. Real hosts
+// are told of each other instead, which works on every fabric.
+func (b *bench) discovers() bool { return b.remote.hosts == "" }
+
+func (b *bench) openPair(flags string) *link {
 	baseA, baseB := "--address "+overlayA+"/24", "--address "+overlayB+"/24"
-	if b.remote.hosts != "" || b.setup == "crowd" {
+	if !b.discovers() {
 		baseA, baseB = staticFlags(overlayA, b.a, overlayB, b.b), staticFlags(overlayB, b.b, overlayA, b.a)
 	}
-	return b.openLink(overlayB, b.startDaemon(b.a, baseA+" "+flagsA), b.startDaemon(b.b, baseB+" "+flagsB))
+	return b.openLink(overlayB, b.startDaemon(b.a, baseA+" "+flags), b.startDaemon(b.b, baseB+" "+flags))
 }
 
 func staticFlags(address string, h host, peerAddress string, peer host) string {
