@@ -85,7 +85,7 @@ func (c *Channel) Next() (event Event, ok bool, err error) {
 	library.Lock()
 	defer library.Unlock()
 	var raw *C.struct_rdma_cm_event
-	if rc, errno := C.rdma_get_cm_event(c.channel, &raw); rc != 0 {
+	if rc, errno := C.rdma_get_cm_event(c.channel, &raw); rc != 0 { //nolint:gocritic // it sees cgo's generated code
 		if errors.Is(errno, syscall.EAGAIN) {
 			return Event{}, false, nil
 		}

@@ -22,7 +22,7 @@ func (c *Channel) NewID() (*ID, error) {
 		return nil, errClosed(op)
 	}
 	var raw *C.struct_rdma_cm_id
-	if rc, errno := C.rdma_create_id(c.channel, &raw, nil, C.RDMA_PS_TCP); rc != 0 {
+	if rc, errno := C.rdma_create_id(c.channel, &raw, nil, C.RDMA_PS_TCP); rc != 0 { //nolint:gocritic // it sees cgo's generated code
 		return nil, check(op, rc, errno)
 	}
 	return c.adopt(raw), nil
@@ -94,7 +94,7 @@ func (id *ID) SetAFOnly(on bool) error {
 
 func setOption[T uint8 | int32](id *ID, option C.int, value T) error {
 	return id.call("rdma_set_option", func() (C.int, error) {
-		rc, errno := C.rdma_set_option(id.id, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value)))
+		rc, errno := C.rdma_set_option(id.id, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value))) //nolint:gocritic // it sees cgo's generated code
 		return rc, errno
 	})
 }

@@ -68,7 +68,7 @@ func (d *Device) CreateQP(config QPConfig) (*QP, error) {
 	} else {
 		attr.cap.max_recv_wr, attr.cap.max_recv_sge = C.uint32_t(config.Capacity.RecvDepth), 1
 	}
-	qp, errno := C.ibv_create_qp(d.pd, &attr)
+	qp, errno := C.ibv_create_qp(d.pd, &attr) //nolint:gocritic // it sees cgo's generated code
 	if qp == nil {
 		return nil, failed(op, errno)
 	}

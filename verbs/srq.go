@@ -18,7 +18,7 @@ func (d *Device) CreateSRQ(depth int) (*SRQ, error) {
 		return nil, errClosed(op)
 	}
 	attr := C.struct_ibv_srq_init_attr{attr: C.struct_ibv_srq_attr{max_wr: C.uint32_t(depth), max_sge: 1}}
-	srq, errno := C.ibv_create_srq(d.pd, &attr)
+	srq, errno := C.ibv_create_srq(d.pd, &attr) //nolint:gocritic // it sees cgo's generated code
 	if srq == nil {
 		return nil, failed(op, errno)
 	}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"ipoibd/verbs"
 )
 
 // Failures of a port that may heal by waiting. Match them with errors.Is.
@@ -42,7 +44,9 @@ func (b Binding) Check(dev Device) error {
 	if err != nil {
 		return fmt.Errorf("port %s does not answer: %w", name, err)
 	}
-	if int(b.PKeyIndex) >= len(pkeys) || pkeys[b.PKeyIndex] != b.PKey {
+	// RoCE has only the default partition, which carries an overlay of any P_Key.
+	holds := func(held verbs.PKey) bool { return held == b.PKey || !attr.InfiniBand && held == 0xffff }
+	if int(b.PKeyIndex) >= len(pkeys) || !holds(pkeys[b.PKeyIndex]) {
 		return fmt.Errorf("P_Key %#04x is %w from index %d of port %s", b.PKey, ErrAbsent, b.PKeyIndex, name)
 	}
 	return nil

@@ -150,11 +150,11 @@ func (c candidate) bind(cfg config.Config, addresses []address) (hca.Binding, er
 	if err != nil {
 		return hca.Binding{}, err
 	}
-	index, err := c.choosePKey(cfg.PKey)
+	pkey, index, err := c.choosePKey(cfg.PKey)
 	if err != nil {
 		return hca.Binding{}, err
 	}
-	return hca.Binding{Port: c.number, Attr: c.attr, GID: gid, PKey: c.pkeys[index], PKeyIndex: uint16(index)}, nil
+	return hca.Binding{Port: c.number, Attr: c.attr, GID: gid, PKey: pkey, PKeyIndex: uint16(index)}, nil
 }
 
 func (c candidate) chooseGID(cfg config.Config, addresses []address) (verbs.GIDEntry, error) {
@@ -218,16 +218,15 @@ func stillTentative(ip netip.Addr, c candidate) error {
 
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
 // default partition, so there any other --pkey just names the overlay's groups and connections.
-func (c candidate) choosePKey(pkey verbs.PKey) (int, error) {
+func (c candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err error) {
 	const full, defaultPKey = 0x8000, 0xffff
-	wanted := []verbs.PKey{pkey | full, pkey &^ full}
-	if !c.attr.InfiniBand {
-		wanted = append(wanted, defaultPKey)
-	}
-	for _, want := range wanted {
+	for _, want := range []verbs.PKey{pkey | full, pkey &^ full} {
 		if i := slices.Index(c.pkeys, want); i >= 0 && want&^full != 0 {
-			return i, nil
+			return want, i, nil
 		}
 	}
-	return 0, absent("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
+	if i := slices.Index(c.pkeys, defaultPKey); i >= 0 && !c.attr.InfiniBand {
+		return pkey | full, i, nil
+	}
+	return 0, 0, absent("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
 }

@@ -63,10 +63,10 @@ func TestChoose(t *testing.T) {
 		"listen on any":         {func(w *world) { w.listen("0.0.0.0") }, "roce0:2 gid 3 pkey 0", nil},
 		"discovery on a VLAN":   {func(w *world) { w.listen("2001:db8::1") }, "roce0:2 gid 7 pkey 0", nil},
 		"gid":                   {func(w *world) { w.GID = ip("192.0.2.1") }, "roce0:2 gid 5 pkey 0", nil},
-		"overlay P_Key on RoCE": {func(w *world) { w.PKey = 0x8001 }, "roce0:2 gid 3 pkey 0", nil},
+		"overlay P_Key on RoCE": {func(w *world) { w.PKey = 0x8001 }, "roce0:2 gid 3 pkey 0=8001", nil},
 		"native":                {(*world).native, "ib0:1 gid 0 pkey 4", nil},
 		"full member first":     {func(w *world) { w.native(); w.PKey = 1 }, "ib0:1 gid 0 pkey 3", nil},
-		"limited member":        {func(w *world) { w.native(); w.PKey = 0x8002 }, "ib0:1 gid 0 pkey 2", nil},
+		"limited member":        {func(w *world) { w.native(); w.PKey = 0x8002 }, "ib0:1 gid 0 pkey 2=2", nil},
 		"over kernel IPoIB":     {func(w *world) { w.static(); w.listen("203.0.113.1") }, "ib0:1 gid 0 pkey 4", nil},
 
 		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
@@ -87,7 +87,7 @@ func TestChoose(t *testing.T) {
 			w := newWorld()
 			test.change(w)
 			port, b, err := choose(w.Config, w.ports, w.addresses)
-			got := fmt.Sprintf("%v gid %d pkey %d", port, b.GID.Index, b.PKeyIndex)
+			got := fmt.Sprintf("%v gid %d pkey %d=%x", port, b.GID.Index, b.PKeyIndex, b.PKey)
 			if err != nil {
 				got = err.Error()
 			}

@@ -47,14 +47,16 @@ func TestModuleMissing(t *testing.T) {
 	rxetest.OK(t, os.WriteFile(helper, []byte("/bin/false\n"), 0))
 	refused(t, config.Default(), "modprobe rdma_ucm", nil)
 	rxetest.OK(t, os.WriteFile(helper, modprobe, 0))
+	rxetest.Run(t, "modprobe rdma_ucm")
 	open(t, config.Default())
 }
 
 func TestBindingFollowsThePort(t *testing.T) {
 	rxetest.NoLeaks(t, false)
 	cfg := config.Default()
+	cfg.PKey = 0x8001
 	dev, discovering := open(t, cfg)
-	if !discovering.GID.GID.Addr().IsLinkLocalUnicast() || discovering.PKey != 0xffff {
+	if !discovering.GID.GID.Addr().IsLinkLocalUnicast() || discovering.PKey != cfg.PKey {
 		t.Errorf("got %+v", discovering)
 	}
 
