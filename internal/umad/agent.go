@@ -192,11 +192,11 @@ func (a *agent) close() error {
 func partitionTable(deviceName string, port uint8) ([]verbs.PKey, error) {
 	device := C.CString(deviceName)
 	defer C.free(unsafe.Pointer(device))
-	var info C.umad_port_t
-	if result := C.umad_get_port(device, C.int(port), &info); result < 0 {
+	info := new(C.umad_port_t)
+	if result := C.umad_get_port(device, C.int(port), info); result < 0 {
 		return nil, fmt.Errorf("umad_get_port on %s: %w", deviceName, syscall.Errno(-result))
 	}
-	defer C.umad_release_port(&info)
+	defer C.umad_release_port(info)
 	pkeys := make([]verbs.PKey, info.pkeys_size)
 	for i, pkey := range unsafe.Slice(info.pkeys, info.pkeys_size) {
 		pkeys[i] = verbs.PKey(pkey)
