@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"ipoibd/internal/signalling"
-	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )
 
@@ -196,13 +195,13 @@ func (m *CM) Disconnect(id signalling.ID) error {
 }
 
 // Abandon implements signalling.Signaller. A resend of the REQ is then a new request.
+// The caller counts the drop.
 func (m *CM) Abandon(id signalling.ID) {
 	c := m.byID[id]
 	if c == nil || c.state != reqReceived {
 		m.Release(id)
 		return
 	}
-	m.cfg.Stats.Count(stats.EventRequestDropped)
 	m.forget(c)
 	delete(m.byID, id)
 }
