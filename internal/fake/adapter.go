@@ -86,10 +86,11 @@ func (f *Fabric) AddAdapter(cfg AdapterConfig) *Adapter {
 	return a
 }
 
-// Binding is the adapter's present GID and its first partition.
+// Binding is the adapter's present GID, and the default partition or else its first.
 func (a *Adapter) Binding() hca.Binding {
 	defer a.fabric.lock().Unlock()
-	return hca.Binding{Port: portNumber, Attr: a.port, GID: a.gidEntry(), PKey: a.pkeys[0]}
+	index := max(slices.Index(a.pkeys, 0xffff), 0)
+	return hca.Binding{Port: portNumber, Attr: a.port, GID: a.gidEntry(), PKey: a.pkeys[index], PKeyIndex: uint16(index)}
 }
 
 // GUID is the adapter's node GUID.

@@ -163,6 +163,7 @@ func (d *Device) enter(call Call, closed bool) error {
 		d.adapter.violate("use after destroy: %v", call)
 		return failure(call, unix.EBADF)
 	case d.broken:
+		d.adapter.faults.failed[call]++
 		return failure(call, unix.EIO)
 	}
 	return d.adapter.inject(call)

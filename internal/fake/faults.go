@@ -66,10 +66,10 @@ func (c Call) String() string {
 }
 
 type faults struct {
-	made     [CallCount]int
-	failAt   [CallCount][]int
-	rate     [CallCount]float64
-	injected int
+	made   [CallCount]int
+	failAt [CallCount][]int
+	rate   [CallCount]float64
+	failed [CallCount]int
 }
 
 // Fail makes the nth call from now, counted from 1, fail.
@@ -89,7 +89,7 @@ func (a *Adapter) FailRandomly(rate float64, calls ...Call) {
 // StopFailing cancels Fail and FailRandomly.
 func (a *Adapter) StopFailing() {
 	defer a.fabric.lock().Unlock()
-	a.faults = faults{made: a.faults.made, injected: a.faults.injected}
+	a.faults = faults{made: a.faults.made, failed: a.faults.failed}
 }
 
 // Calls is how often call has been made.
@@ -98,10 +98,10 @@ func (a *Adapter) Calls(call Call) int {
 	return a.faults.made[call]
 }
 
-// Injected is how many calls have been made to fail.
-func (a *Adapter) Injected() int {
+// Failed is how often call has been made to fail, by Fatal too.
+func (a *Adapter) Failed(call Call) int {
 	defer a.fabric.lock().Unlock()
-	return a.faults.injected
+	return a.faults.failed[call]
 }
 
 // inject counts a call and returns its failure, if one is due.
@@ -110,7 +110,7 @@ func (a *Adapter) inject(call Call) error {
 	if !slices.Contains(a.faults.failAt[call], a.faults.made[call]) && !a.fabric.chance(a.faults.rate[call]) {
 		return nil
 	}
-	a.faults.injected++
+	a.faults.failed[call]++
 	errno := unix.EIO
 	if call >= CallAllocate && call <= CallCreateAH {
 		errno = unix.ENOMEM

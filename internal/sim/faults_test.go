@@ -100,7 +100,7 @@ var faults = []fault{
 		return func() { m.adapter.SetPKeys(0x8001, m.cfg.PKey) }
 	}},
 	{"a new underlay address", true, func(m *machine) func() {
-		m.adapter.SetAddr(address("2001:db8:3::", m.rng.IntN(100)<<8|m.number))
+		m.adapter.SetAddr(address(underlayPrefix, (1+m.rng.IntN(100))<<8|m.number))
 		if m.cfg.Discovers() {
 			return nil
 		}
@@ -118,6 +118,10 @@ var faults = []fault{
 	{"a stranger", false, func(m *machine) func() {
 		m.visit()
 		return nil
+	}},
+	{"a tiny backlog", false, func(m *machine) func() {
+		m.reload(func(c *config.Config) { c.Backlog = 1 })
+		return func() { m.reload(func(c *config.Config) { c.Backlog = config.Default().Backlog }) }
 	}},
 	{"a new MTU", false, func(m *machine) func() {
 		m.reload(func(c *config.Config) { c.MTU = pick(m.world, 65520, 9000, 1500) })

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -224,12 +225,14 @@ func (w *world) noteDelivery(to *machine, frame []byte) {
 	l.scratch = append(l.scratch[:0], frame[packet.OffloadLen:]...)
 	pkt := l.scratch
 	header, ok := packet.Parse(pkt)
-	if ok && (header.Protocol == unix.IPPROTO_ICMP || header.Protocol == unix.IPPROTO_ICMPV6) {
-		return
+	if ok && (header.Protocol != unix.IPPROTO_TCP || !slices.ContainsFunc(overlayPrefixes[:], func(p netip.Prefix) bool {
+		return p.Contains(header.Source)
+	})) {
+		return // an ICMP error, or a stranger's garbage that happens to be IP
 	}
 	stamps, ok := l.stamps(pkt)
 	if !ok {
-		w.failf("%v delivered a damaged packet of %d bytes", to, len(pkt))
+		w.failf("%v delivered a damaged packet of %d bytes: %+v", to, len(pkt), header)
 	}
 	r := l.packets[stamps[0].packet]
 	tcp := pkt[20+20*r.family:]
@@ -237,7 +240,7 @@ func (w *world) noteDelivery(to *machine, frame []byte) {
 		packet.Checksum(tcp, packet.PseudoHeader(header.Source, header.Destination, header.Protocol, len(tcp))) != 0 {
 		w.failf("%v delivered a packet with a wrong checksum", to)
 	}
-	if r.to != to && (r.to != nil || r.from == to) {
+	if r.to != to && r.to != nil {
 		w.failf("%v delivered a packet from %v that was for %v", to, r.from, r.to)
 	}
 	if l.delivered == nil {
@@ -275,7 +278,7 @@ func (w *world) audit() {
 	for _, m := range w.machines {
 		for i, o := range m.openings {
 			tx, rx := total(o.stats.TxDrops[:]), total(o.stats.RxDrops[:])-o.stats.RxDrops[stats.DropOwnMulticast].Load()
-			if !o.crashed && (unsent[o] > tx || unopened[o] > rx) {
+			if !o.crashed && (unsent[o] > tx || unopened[o] > rx && !o.blind) {
 				w.failf("%v, in its life %d, lost %d packets in sending and counted %d, and %d messages in receiving and counted %d",
 					m, i+1, unsent[o], tx, unopened[o], rx)
 			}

@@ -22,8 +22,11 @@ const (
 const maxIdleTimeout = 3 * time.Second
 
 var (
-	strangerPrefix = netip.MustParsePrefix("2001:db8:bad::/48")
-	group          = netip.MustParseAddr("233.252.0.1")
+	// The IPv4 range for benchmarks, since those for documentation are too small for a crowd.
+	overlayPrefixes = [2]netip.Prefix{netip.MustParsePrefix("198.18.0.0/16"), netip.MustParsePrefix("2001:db8:2::/64")}
+	underlayPrefix  = netip.MustParsePrefix("2001:db8:1::/64")
+	strangerPrefix  = netip.MustParsePrefix("2001:db8:bad::/48")
+	group           = netip.MustParseAddr("233.252.0.1")
 )
 
 // link is what all nodes share.
@@ -45,8 +48,8 @@ func (w *world) cleanWire() {
 	w.fabric.SetWire(fake.Wire{Delay: delay, Jitter: 2 * delay})
 }
 
-func address(prefix string, n int) netip.Addr {
-	b := netip.MustParseAddr(prefix).As16()
+func address(prefix netip.Prefix, n int) netip.Addr {
+	b := prefix.Addr().As16()
 	b[14], b[15] = byte(n>>8), byte(n)
 	return netip.AddrFrom16(b).Unmap()
 }
@@ -56,9 +59,8 @@ func address(prefix string, n int) netip.Addr {
 func (w *world) addMachine(is fake.Personality) *machine {
 	n := len(w.machines) + 1
 	m := &machine{
-		world: w, number: n, personality: is, underlay: address("2001:db8:1::", n),
-		// The range for benchmarks, since those for documentation are too small for a crowd.
-		overlay: [2]netip.Addr{address("198.18.0.0", n), address("2001:db8:2::", n)},
+		world: w, number: n, personality: is, underlay: address(underlayPrefix, n),
+		overlay: [2]netip.Addr{address(overlayPrefixes[0], n), address(overlayPrefixes[1], n)},
 		latency: pick(w, 20*time.Microsecond, 200*time.Microsecond, 3*time.Millisecond),
 		cfg:     config.Default(),
 	}
@@ -75,7 +77,6 @@ func (w *world) addMachine(is fake.Personality) *machine {
 	cfg.MTU = pick(w, 65520, 65520, 65520, 9000, 1500)
 	cfg.IdleTimeout = pick(w, 400*time.Millisecond, time.Second, maxIdleTimeout)
 	cfg.Keepalive = pick(w, 200*time.Millisecond, time.Second, 5*time.Second)
-	cfg.Backlog = pick(w, 128, 128, 128, 2)
 	if w.chance(0.3) {
 		m.lockLimit = 24 << 20
 	}
@@ -108,9 +109,9 @@ func (w *world) bootAll() {
 			m.cfg.Allow = []netip.Prefix{strangerPrefix}
 		}
 		c := m.cfg
-		m.logf("is %s %s workers=%d srq=%s buffers=%d offload=%t batch=%t mtu=%d idle=%v keepalive=%v backlog=%d lock=%d latency=%v",
+		m.logf("is %s %s workers=%d srq=%s buffers=%d offload=%t batch=%t mtu=%d idle=%v keepalive=%v lock=%d latency=%v",
 			m.personality.Name, c.CM, c.Workers, c.SRQ, c.ReceiveBuffers, c.Offload, c.Batch, c.MTU,
-			c.IdleTimeout, c.Keepalive, c.Backlog, m.lockLimit, m.latency)
+			c.IdleTimeout, c.Keepalive, m.lockLimit, m.latency)
 		m.boot()
 	}
 }

@@ -63,6 +63,7 @@ type opening struct {
 	next     time.Time
 	stopping bool
 	crashed  bool
+	blind    bool // its CQs could not be polled at the end, so it cannot know what they held
 }
 
 func (m *machine) String() string { return fmt.Sprintf("node %d", m.number) }
@@ -152,11 +153,21 @@ func (o *opening) start() error {
 	if o.node, err = node.New(m.now(), m.cfg, parts); err != nil {
 		return err
 	}
-	o.node.SetHost(m.now(), host.State{
-		Addresses: []netip.Prefix{netip.PrefixFrom(m.overlay[0], 16), netip.PrefixFrom(m.overlay[1], 64)},
-		Groups:    []netip.Addr{group}, MTU: m.cfg.MTU,
-	})
+	m.listenTo(group)
 	return nil
+}
+
+// listenTo tells the node of the host's addresses and multicast groups.
+func (m *machine) listenTo(groups ...netip.Addr) {
+	state := host.State{Groups: groups, MTU: m.cfg.MTU}
+	for i, addr := range m.overlay {
+		state.Addresses = append(state.Addresses, netip.PrefixFrom(addr, overlayPrefixes[i].Bits()))
+	}
+	if o := m.opening; o != nil {
+		o.node.SetHost(m.now(), state)
+		o.woken = true
+		m.stir()
+	}
 }
 
 // bind chooses the P_Key by value, on a port that is active.
@@ -229,7 +240,9 @@ func (m *machine) lose(cause error) {
 func (m *machine) close() {
 	if o := m.opening; o != nil {
 		if o.node != nil {
+			polls := m.adapter.Failed(fake.CallPoll)
 			o.node.Close()
+			o.blind = m.adapter.Failed(fake.CallPoll) > polls
 		}
 		_ = o.device.Close() // It fails only if told to.
 	}

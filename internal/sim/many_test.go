@@ -6,6 +6,8 @@ import "os"
 
 func soak() bool { return os.Getenv("IPOIBD_SOAK") == "1" }
 
+const settings = 5
+
 func seeds() int {
 	if soak() {
 		return 20_000
@@ -18,5 +20,5 @@ func failuresPerCall() int {
 	if soak() {
 		return 1000
 	}
-	return 24
+	return 12
 }

@@ -124,7 +124,7 @@ func (w *world) calm() {
 		m.adapter.SetFlushDelay(700 * time.Millisecond)
 		stops = append(stops, func() { m.adapter.SetFlushDelay(0) })
 	}
-	if m := pick(w, w.machines...); w.chance(0.3) && m.cfg.Backlog > 10 {
+	if m := pick(w, w.machines...); w.chance(0.3) {
 		stops = append(stops, w.every(2*time.Second, m.visit))
 	}
 	w.pass(3 * maxIdleTimeout)

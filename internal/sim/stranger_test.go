@@ -48,7 +48,7 @@ func (m *machine) visit() {
 	}
 	m.strangers++
 	s := &stranger{world: m.world, adapter: m.fabric.AddAdapter(fake.AdapterConfig{
-		Addr: address(strangerPrefix.Addr().String(), m.strangers), InfiniBand: m.link.infiniBand, MTU: m.link.mtu,
+		Addr: address(strangerPrefix, m.strangers), InfiniBand: m.link.infiniBand, MTU: m.link.mtu,
 	})}
 	s.device = s.adapter.Open()
 	s.memory = must(s.device.Allocate(2 * garbageFrames * oversized))
