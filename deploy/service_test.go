@@ -154,22 +154,34 @@ func awaitProgress(t *testing.T, stream *lab.Stream) {
 	})
 }
 
+// runsSideBySide also tries the drop-in that docs/service.md gives for netns.
 func runsSideBySide(s server) {
-	s.WriteFile("/etc/ipoibd/ipoib1.toml", "address = [\"2001:db8::1/64\"]\nlisten = \"192.0.2.1:4756\"\nqkey = 0x1234\n")
-	s.Run("systemctl start ipoibd@ipoib1")
+	tenant := server{s.AddNetns("tenant"), s.t}
+	s.WriteFile("/etc/systemd/system/ipoibd@ipoib1.service.d/netns.conf",
+		"[Service]\nAmbientCapabilities=CAP_SYS_ADMIN\nCapabilityBoundingSet=CAP_SYS_ADMIN\nRestrictNamespaces=net\n")
+	s.WriteFile("/etc/ipoibd/ipoib1.toml", `
+address = ["2001:db8::1/64"]
+listen = "192.0.2.1:4756"
+pkey = 0x8001
+netns = "tenant"
+`)
+	s.Run("systemctl daemon-reload && systemctl start ipoibd@ipoib1")
+	tenant.Run("ip link show ipoib1")
 	s.await("ipoibd status --interface ipoib1")
 	s.Run("systemctl reload ipoibd@ipoib1 && systemctl stop ipoibd@ipoib1")
-	s.await("test ! -e /sys/class/net/ipoib1")
+	tenant.await("! ip link show ipoib1")
 	s.Run("ipoibd status --interface ipoib0")
 	s.Reach(peerAddress, patience)
 }
 
 func staysDownOnAConfigurationError(s server) {
+	s.Run("systemctl start %s", unit)
 	s.WriteFile(configPath, "mtu = \"large\"\n")
-	s.refuses("systemctl start %s", unit)
+	s.refuses("systemctl restart %s", unit)
 	s.wantProperty("SubState", "failed") // not "auto-restart"
 	s.wantProperty("ExecMainStatus", "78")
 	s.awaitJournal(configPath + ":1")
+	s.await("test ! -e /sys/class/net/ipoib0")
 }
 
 func runsNative(s server) {
