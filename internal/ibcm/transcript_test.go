@@ -3,10 +3,8 @@ package ibcm
 import (
 	"bytes"
 	"errors"
-	"flag"
 	"fmt"
-	"os"
-	"path/filepath"
+	"io"
 	"strconv"
 	"strings"
 	"testing"
@@ -15,10 +13,9 @@ import (
 	"ipoibd/internal/mad"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/transcript"
 	"ipoibd/verbs"
 )
-
-var update = flag.Bool("update", false, "rewrite the indented lines of testdata/*.txt")
 
 // TestTranscripts runs testdata/*.txt on three nodes, a, b and c, that resend twice.
 // Indented lines are what the command above them causes. The commands are:
@@ -30,26 +27,14 @@ var update = flag.Bool("update", false, "rewrite the indented lines of testdata/
 //	replay N [CHANGE]       deliver message N again, or a changed copy
 //	wait DURATION           infiniband (the default is RoCE)
 func TestTranscripts(t *testing.T) {
-	files, err := filepath.Glob("testdata/*.txt")
-	if err != nil || len(files) == 0 {
-		t.Fatalf("no transcripts: %v", err)
-	}
-	for _, file := range files {
-		t.Run(filepath.Base(file), func(t *testing.T) {
-			want, err := os.ReadFile(file)
-			if err != nil {
-				t.Fatal(err)
-			}
-			got := runTranscript(t, string(want))
-			if *update {
-				if err := os.WriteFile(file, got, 0o600); err != nil {
-					t.Fatal(err)
-				}
-			} else if !bytes.Equal(got, want) {
-				t.Errorf("the transcript differs; -update rewrites it to:\n%s", got)
-			}
-		})
-	}
+	transcript.Run(t, func(t *testing.T, out io.Writer) func([]string) {
+		s := &script{t: t, out: out, now: start, nodes: map[string]*node{}, lose: map[string]int{}}
+		s.boot(false)
+		return func(words []string) {
+			s.command(append(words, "", ""))
+			s.settle()
+		}
+	})
 }
 
 type sent struct {
@@ -59,7 +44,7 @@ type sent struct {
 
 type script struct {
 	t       *testing.T
-	out     bytes.Buffer
+	out     io.Writer
 	now     time.Time
 	nodes   map[string]*node
 	history []sent
@@ -68,22 +53,6 @@ type script struct {
 
 var names = []string{"a", "b", "c"}
 
-func runTranscript(t *testing.T, text string) []byte {
-	s := &script{t: t, now: start, nodes: map[string]*node{}, lose: map[string]int{}}
-	s.boot(false)
-	for line := range strings.Lines(text) {
-		if strings.HasPrefix(line, " ") {
-			continue
-		}
-		s.out.WriteString(line)
-		if words := strings.Fields(line); len(words) > 0 && words[0] != "#" {
-			s.command(append(words, "", ""))
-			s.settle()
-		}
-	}
-	return s.out.Bytes()
-}
-
 func (s *script) boot(infiniBand bool) {
 	for i, name := range names {
 		s.nodes[name] = newNode(0xa+uint8(i), infiniBand, 0)
@@ -91,7 +60,7 @@ func (s *script) boot(infiniBand bool) {
 	s.settle()
 }
 
-func (s *script) printf(format string, args ...any) { fmt.Fprintf(&s.out, "    "+format+"\n", args...) }
+func (s *script) printf(format string, args ...any) { fmt.Fprintf(s.out, "    "+format+"\n", args...) }
 
 func (s *script) number(word string) int {
 	n, err := strconv.Atoi(word)
