@@ -70,10 +70,11 @@ func (m *Manager) onRequest(ev signalling.Event) {
 		return
 	}
 
-	// A sender's successive connections must meet at one worker, to stay in order.
+	// A sender's successive connections must meet at one worker, to stay in order. TUN hands a
+	// flow to the worker that wrote its replies, so any offset here would keep it moving.
 	worker := int(theirs.QPN) % m.cfg.Workers
 	if theirs.Extended {
-		worker = (int(theirs.Worker) + int(theirs.QPN)) % m.cfg.Workers
+		worker = int(theirs.Worker) % m.cfg.Workers
 	}
 	c := m.newConn(m.peers[id], inbound, worker, ev.ID, accepting)
 	c.theirs = theirs
