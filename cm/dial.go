@@ -45,10 +45,16 @@ func (m *Manager) Demand(now time.Time, id PeerID, worker int) {
 
 // check finds out whether a peer is there, by connecting and closing again.
 func (m *Manager) check(p *peer) {
-	if p.dialled && !m.stopping {
-		p.lanes[0].check = true
-		m.enqueue(&p.lanes[0])
+	if !p.dialled || m.stopping {
+		return
 	}
+	l := &p.lanes[0]
+	if p.isDown { // only a new handshake shows that it is back, whatever other workers hold
+		unserved := func(l lane) bool { return l.conn == nil || l.conn.state != established }
+		l = &p.lanes[max(slices.IndexFunc(p.lanes, unserved), 0)]
+	}
+	l.check = true
+	m.enqueue(l)
 }
 
 func (m *Manager) enqueue(l *lane) {
