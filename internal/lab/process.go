@@ -67,6 +67,7 @@ type Process struct {
 	vm    *vm
 	id    agent.ID
 	line  string
+	muted bool
 }
 
 // Start starts a line of /bin/sh in the background. If the line is a list or a pipeline,
@@ -86,7 +87,7 @@ func (p *Process) cleanUp() {
 	if p.vm.call("Signal", agent.Signal{ID: p.id, Signal: syscall.SIGKILL, Group: true}, new(agent.None), 0) != nil {
 		return
 	}
-	if s, err := p.watch("", 10*time.Second); err == nil && p.guest.t.Failed() && s.Output != "" {
+	if s, err := p.watch("", 10*time.Second); err == nil && p.guest.t.Failed() && !p.muted && s.Output != "" {
 		p.guest.t.Logf("%v: output of `%.200s`:\n%s", p.guest, p.line, tail(s.Output, 60))
 	}
 }
@@ -105,6 +106,9 @@ func (p *Process) state(text string, timeout time.Duration) agent.State {
 	p.guest.must(err)
 	return s
 }
+
+// Mute keeps the output out of a failed test's log.
+func (p *Process) Mute() { p.muted = true }
 
 // Signal signals the process, unless it has ended.
 func (p *Process) Signal(signal syscall.Signal) {

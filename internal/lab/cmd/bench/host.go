@@ -42,7 +42,15 @@ type guestShell struct{ *lab.Guest }
 
 func (g guestShell) start(line string) (process, int) {
 	p := g.Start("%s", line)
-	return p, p.PID
+	return guestProcess{p}, p.PID
+}
+
+type guestProcess struct{ *lab.Process }
+
+// Wait keeps the processes of earlier samples out of the report of a later failure.
+func (p guestProcess) Wait(timeout time.Duration) (string, error) {
+	p.Mute()
+	return p.Process.Wait(timeout)
 }
 
 func (b *bench) bootGuests() (machine string) {

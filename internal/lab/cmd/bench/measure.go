@@ -61,9 +61,9 @@ func (b *bench) startServer(prefix, address string) process {
 	return server
 }
 
-// startBulk starts a TCP stream and gives it time to fill the queues.
-func (b *bench) startBulk(to string, seconds int) process {
-	client, _ := b.a.start(fmt.Sprintf("iperf3 -c %s -t %d -i 0 --forceflush", to, seconds))
+// startBulk starts a TCP stream that outlasts a sample, and gives it time to fill the queues.
+func (b *bench) startBulk(to string) process {
+	client, _ := b.a.start(fmt.Sprintf("stdbuf -oL iperf3 -c %s -t %d -i 0", to, b.seconds+int(patience.Seconds())))
 	client.AwaitOutput("connected to", patience)
 	time.Sleep(500 * time.Millisecond)
 	return client
@@ -74,13 +74,6 @@ func (l *link) sampleAll(linkName string) {
 	l.sampleTCP("tcp", "")
 	l.sampleTCP("streams", "-P 4")
 	l.sampleTCP("both-ways", "--bidir")
-	l.sample("ping-loaded", func() float64 {
-		bulk := l.startBulk(l.to, l.seconds+1)
-		rtt := l.ping(50 * time.Millisecond)
-		_, err := bulk.Wait(patience)
-		l.check(err)
-		return rtt
-	})
 	l.sample("udp", func() float64 { return l.iperf("udp", fmt.Sprintf("-u -b 0 -l %d", udpPayload)) / 8 / udpPayload })
 	l.sample("mtu1500", func() float64 {
 		for _, h := range []host{l.a, l.b} {
@@ -92,6 +85,16 @@ func (l *link) sampleAll(linkName string) {
 			l.t.Fatalf("bench: the MTU of %s went back to %s during the sample", linkName, mtu)
 		}
 		return rate
+	})
+	// Last, because the interrupted stream leaves the server busy for a while.
+	l.sample("ping-loaded", func() float64 {
+		bulk := l.startBulk(l.to)
+		rtt := l.ping(50 * time.Millisecond)
+		bulk.Signal(syscall.SIGINT)
+		if out, _ := bulk.Wait(patience); !strings.Contains(out, "interrupt") {
+			l.t.Fatalf("bench: the stream did not last as long as the pings:\n%s", out)
+		}
+		return rtt
 	})
 }
 

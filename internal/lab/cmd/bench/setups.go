@@ -84,7 +84,7 @@ func (b *bench) frozen() {
 	l.sampleTCP("alone", "")
 
 	server := b.startServer("ip netns exec "+frozenNetns, overlayFrozen)
-	client := b.startBulk(overlayFrozen, 3600)
+	client := b.startBulk(overlayFrozen)
 	third.Signal(syscall.SIGSTOP)
 	l.sampleTCP("beside", "")
 
