@@ -11,17 +11,18 @@ import (
 
 // Device is one opening of an adapter.
 type Device struct {
-	adapter  *Adapter
-	fabric   *Fabric
-	closed   bool
-	broken   bool
-	events   ring[verbs.Event]
-	bell     bell
-	live     Census
-	memories []*Memory // by LKey - 1
-	channels []*Channel
-	cqs      []*CQ
-	srqs     []*SRQ
+	adapter   *Adapter
+	fabric    *Fabric
+	closed    bool
+	broken    bool
+	events    ring[verbs.Event]
+	bell      bell
+	live      Census
+	undrained int
+	memories  []*Memory // by LKey - 1
+	channels  []*Channel
+	cqs       []*CQ
+	srqs      []*SRQ
 }
 
 var _ hca.Device = (*Device)(nil)
@@ -55,6 +56,13 @@ func (d *Device) Census() Census {
 		}
 	}
 	return census
+}
+
+// Undrained counts the QPs that had received from an SRQ, and were destroyed without
+// passing through the error state.
+func (d *Device) Undrained() int {
+	defer d.fabric.lock().Unlock()
+	return d.undrained
 }
 
 // Channels returns the open channels, oldest first.

@@ -29,7 +29,7 @@ type QP struct {
 	held     buffer
 	holding  bool
 	filling  bool // held is being written outside the fabric's lock
-	heard    bool
+	heard    bool // a packet has arrived
 
 	sender
 }
@@ -169,6 +169,9 @@ func (q *QP) Close() error {
 
 func (q *QP) destroy() {
 	q.awaitCopies()
+	if q.srq != nil && q.heard && q.state != verbs.StateError {
+		q.device.undrained++
+	}
 	q.discard()
 	q.closed, q.state = true, verbs.StateReset
 	for _, group := range q.groups {

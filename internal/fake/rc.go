@@ -182,9 +182,9 @@ func (q *QP) deliver(p *QP, lossy bool) outcome {
 		return vanished
 	}
 	if p.state == verbs.StateRTR && !p.heard && !p.adapter.personality.SoftRoCE {
-		p.heard = true
 		p.device.raise(verbs.Event{Type: verbs.EventCommEstablished, QPN: p.qpn})
 	}
+	p.heard = true
 	if !p.take() {
 		return notReady
 	}

@@ -240,6 +240,9 @@ func (m *machine) lose(cause error) {
 func (m *machine) close() {
 	if o := m.opening; o != nil {
 		if o.node != nil {
+			if n := o.device.Undrained(); n > 0 && m.adapter.Failed(fake.CallModify) == 0 {
+				m.failf("%v destroyed %d queue pairs that ran, without a drain", m, n)
+			}
 			polls := m.adapter.Failed(fake.CallPoll)
 			o.node.Close()
 			o.blind = m.adapter.Failed(fake.CallPoll) > polls

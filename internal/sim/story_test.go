@@ -171,6 +171,7 @@ func (w *world) rest() {
 		w.failf("%d turns in an idle second", turns)
 	}
 	w.quieten()
+	w.enter("rest")
 	for _, m := range w.machines {
 		for i, srq := range m.opening.device.SRQs() {
 			if srq.Posted != srq.Depth && srq.Messages != before[m][i].Messages {
