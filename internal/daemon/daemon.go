@@ -18,6 +18,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/version"
@@ -177,7 +178,8 @@ func (d *daemon) serve(ctx context.Context) {
 		d.checkProgress(time.Now())
 		d.tendInterface(time.Now())
 		next := d.tendFabric(time.Now())
-		timer.Reset(time.Until(earliest(next, d.iface.deadline(), d.checkAt)))
+		next = deadline.Earliest(next, d.iface.deadline())
+		timer.Reset(time.Until(deadline.Earliest(next, d.checkAt)))
 	}
 }
 
@@ -190,16 +192,16 @@ func (d *daemon) drain() {
 	if n == nil {
 		return
 	}
-	deadline := time.Now().Add(drainTimeout)
+	giveUp := time.Now().Add(drainTimeout)
 	n.Shutdown(time.Now())
-	for time.Now().Before(deadline) {
+	for time.Now().Before(giveUp) {
 		next, err := n.Step(time.Now())
 		if err != nil || n.Done() {
 			return
 		}
 		select {
 		case <-d.wake:
-		case <-time.After(time.Until(earliest(next, deadline))):
+		case <-time.After(time.Until(deadline.Earliest(next, giveUp))):
 		}
 	}
 	d.log.Info("some peers did not answer the disconnect in time")

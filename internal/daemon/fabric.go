@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ipoibd/datapath"
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/hca"
 	"ipoibd/internal/node"
 	"ipoibd/internal/stats"
@@ -40,7 +41,7 @@ func (d *daemon) tendFabric(now time.Time) (next time.Time) {
 		if d.iface.gone {
 			return time.Time{}
 		}
-		if !due(now, f.reopenAt) {
+		if !deadline.Due(f.reopenAt, now) {
 			return f.reopenAt
 		}
 		if err := d.openNode(now); err != nil {

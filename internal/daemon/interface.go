@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/stats"
 	"ipoibd/tun"
 )
@@ -61,17 +62,17 @@ func (i *interfaceState) required() tun.Settings {
 }
 
 func (i *interfaceState) deadline() time.Time {
-	return earliest(i.observation.at, i.groups.at, i.repairAt)
+	return deadline.Earliest(i.repairAt, deadline.Earliest(i.observation.at, i.groups.at))
 }
 
 func (d *daemon) tendInterface(now time.Time) {
-	if due(now, d.iface.repairAt) {
+	if deadline.Due(d.iface.repairAt, now) {
 		d.repair(now)
 	}
-	if due(now, d.iface.observation.at) {
+	if deadline.Due(d.iface.observation.at, now) {
 		d.observe(time.Now())
 	}
-	if due(now, d.iface.groups.at) {
+	if deadline.Due(d.iface.groups.at, now) {
 		d.observeGroups(time.Now())
 	}
 }

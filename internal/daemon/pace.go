@@ -14,18 +14,6 @@ func (b bell) ring() {
 	}
 }
 
-// due reports whether a deadline has come. Throughout, the zero time means never.
-func due(now, deadline time.Time) bool { return !deadline.IsZero() && !now.Before(deadline) }
-
-func earliest(deadlines ...time.Time) (first time.Time) {
-	for _, t := range deadlines {
-		if !t.IsZero() && (first.IsZero() || t.Before(first)) {
-			first = t
-		}
-	}
-	return first
-}
-
 // backoff spaces out attempts. Only a quiet spell resets it, not a success, so that
 // something that breaks again at once cannot make us spin.
 type backoff struct {

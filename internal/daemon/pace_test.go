@@ -23,11 +23,11 @@ func TestBackoffIsCappedAndResetOnlyByQuiet(t *testing.T) {
 func TestChoreRestsInProportionToItsCost(t *testing.T) {
 	var c chore
 	start := time.Unix(1, 0)
-	if c.request(start); !due(start, c.at) {
+	if c.request(start); !c.at.Equal(start) {
 		t.Error("the first request had to wait")
 	}
 	end := start.Add(100 * time.Millisecond)
-	if c.done(start, end); due(end.Add(time.Hour), c.at) {
+	if c.done(start, end); !c.at.IsZero() {
 		t.Error("it is due without a request")
 	}
 	if c.request(end); c.at.Sub(start) != time.Second {
