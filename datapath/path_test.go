@@ -1,0 +1,121 @@
+package datapath
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/fake"
+	"ipoibd/internal/stats"
+)
+
+func TestNewLeavesNothingBehindWhateverFails(t *testing.T) {
+	for _, rings := range []bool{false, true} {
+		failures := 0
+		for call := range fake.CallCount {
+			for nth := 1; ; nth++ {
+				fabric := fake.New(1)
+				adapter := fabric.AddAdapter(fake.AdapterConfig{Personality: fake.Hardware})
+				device := adapter.Open()
+				adapter.Fail(call, nth)
+				p, err := New(Config{
+					Device: device, Binding: adapter.Binding(), Queues: []Queue{&fake.Queue{}, &fake.Queue{}},
+					Budget: Budget{Memory: 4 * mib, MaxConnections: 8}, ForceSRQ: !rings, ForceRings: rings,
+					Datagrams: true, Stats: &stats.Set{}, Wake: func() {},
+				})
+				injected := adapter.Calls(call) >= nth
+				if adapter.StopFailing(); injected != errors.Is(err, fake.ErrInjected) {
+					t.Fatalf("%v number %d: injected %t, and New says %v", call, nth, injected, err)
+				}
+				if err == nil {
+					err = errors.Join(p.Close(), p.Close())
+				}
+				if census := device.Census(); census != (fake.Census{}) || fabric.Err() != nil || !injected && err != nil {
+					t.Fatalf("%v number %d left %+v: %v, %v", call, nth, census, fabric.Err(), err)
+				}
+				if !injected {
+					break
+				}
+				failures++
+			}
+		}
+		if failures < 9 {
+			t.Errorf("only %d steps could fail", failures)
+		}
+	}
+}
+
+func TestTheReceiveModeIsFoundByTrying(t *testing.T) {
+	for _, personality := range fake.Personalities() {
+		e := newRig(t, fake.New(1)).add(personality)
+		if want := !personality.NoSRQ && !personality.SRQFails; e.Plan().SRQ != want {
+			t.Errorf("%s: SRQ %t", personality.Name, e.Plan().SRQ)
+		} else if !want {
+			cfg := e.cfg
+			cfg.ForceSRQ = true
+			if _, err := New(cfg); err == nil || !strings.Contains(err.Error(), "--srq") {
+				t.Errorf("%s, forced: %v", personality.Name, err)
+			}
+		}
+	}
+}
+
+func TestAFailedCompletionQueueIsFatal(t *testing.T) {
+	for _, call := range []fake.Call{fake.CallPoll, fake.CallArm, fake.CallTake} {
+		a, b := pair(t, fake.Hardware)
+		a.connect(b, plain, addrB)
+		b.adapter.Fail(call, 1)
+		a.send(1, 100)
+		a.settle()
+		b.wantEvents(Fatal, 1)
+	}
+}
+
+func TestCloseCountsWhatWasOnItsWay(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withBuffers(4))
+	a.connect(b, plain, addrB)
+	b.frozen = true
+	a.send(4, 100)
+	a.settle()
+	a.send(6, 100)
+	a.settle()
+	a.must(errors.Join(a.Close(), b.Close()))
+	a.wantTxDrops(counts{"shutdown": 6})
+	b.wantRxDrops(counts{"shutdown": 4})
+}
+
+// Workers in their own goroutines sleep between packets, and each packet must wake both.
+func TestRunningWorkersMissNoWakeUp(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode func(*Config)) {
+		r := newRig(t, fake.NewImmediate())
+		a, b := r.add(fake.Hardware, mode), r.add(fake.Hardware, mode)
+		a.connect(b, extended, addrB)
+		arrived := make(chan struct{}, 1)
+		b.queue.OnWrite = func([]byte) error { arrived <- struct{}{}; return nil }
+		a.Start()
+		b.Start()
+		for i := range 50 {
+			if i%20 == 1 {
+				time.Sleep(2*sendCheckPeriod + hotSleep) // into the sleep that has no deadline
+			}
+			a.send(1, 100)
+			select {
+			case <-arrived:
+			case <-time.After(20 * time.Second):
+				t.Fatalf("packet %d never arrived", i)
+			}
+		}
+	})
+}
+
+func TestMovedNeedsATurn(t *testing.T) {
+	a, _ := pair(t, fake.Hardware)
+	a.Moved()
+	if a.Moved() {
+		t.Error("a worker that had no turn counts as moving")
+	}
+	if a.settle(); !a.Moved() {
+		t.Error("a worker that had its turn counts as stuck")
+	}
+}

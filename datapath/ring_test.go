@@ -1,0 +1,61 @@
+package datapath
+
+import (
+	"testing"
+	"time"
+
+	"ipoibd/internal/fake"
+)
+
+func TestARingGrowsWhileBusyAndShrinksWhenIdle(t *testing.T) {
+	a, b := pair(t, fake.NoSRQ)
+	l := a.connect(b, extended, addrB)
+	wantDepth := func(want int) {
+		t.Helper()
+		if posted, _ := b.Usage(); posted != want {
+			t.Fatalf("%d buffers are posted, not %d", posted, want)
+		}
+	}
+	wantDepth(ringFloor + ringHeadStart)
+	sent := a.send(60, maxBatchedPacket+1)
+	a.run(time.Second)
+	b.wantPackets(sent...)
+	wantDepth(defaultRingDepth)
+
+	used, _ := l.in.Activity()
+	for range defaultRingDepth {
+		l.out.Probe()
+		a.run(2 * sendCheckPeriod)
+	}
+	wantDepth(ringFloor)
+	if after, heard := l.in.Activity(); after != used || heard != used+defaultRingDepth {
+		t.Errorf("probes moved the activity from %d to %d, and %d were heard", used, after, heard)
+	}
+}
+
+func TestALateRingStillGrows(t *testing.T) {
+	a, b := pair(t, fake.NoSRQ)
+	for range 40 {
+		a.connect(b, plain)
+	}
+	l := a.connect(b, plain, addrB)
+	sent := a.send(60, 100)
+	a.run(time.Second)
+	b.wantPackets(sent...)
+	if l.in.ring.posted < 32 {
+		t.Errorf("beside 40 idle rings, a busy one has %d buffers", l.in.ring.posted)
+	}
+}
+
+func TestARingThatCannotBeFilledBreaksAlone(t *testing.T) {
+	a, b := pair(t, fake.NoSRQ)
+	a.connect(b, plain, addrB)
+	b.adapter.Fail(fake.CallPostRecv, 1)
+	faulty := a.connect(b, plain)
+	b.wantEvents(Broken, 1)
+	faulty.in.Drain()
+	sent := a.send(3, 100)
+	a.settle()
+	b.wantEvents(Reaped, 1)
+	b.wantPackets(sent...)
+}

@@ -1,0 +1,125 @@
+package datapath
+
+import (
+	"testing"
+	"time"
+
+	"ipoibd/internal/fake"
+	"ipoibd/internal/stats"
+)
+
+// loseBuffer has a sender die in mid-message, and drains its connection.
+func loseBuffer(a, b *end) {
+	l := a.connect(b, plain, addrB)
+	a.adapter.CutMidMessage()
+	a.send(1, 60000)
+	a.settle()
+	l.in.Drain()
+	l.out.Drain()
+	a.run(time.Second)
+	a.adapter.SetCable(true)
+}
+
+func wantCapacity(b *end, want int) {
+	b.t.Helper()
+	if got := b.device.Census().SRQPosted; got != want {
+		b.t.Fatalf("the SRQ has %d buffers, not %d", got, want)
+	}
+}
+
+func TestALostBufferIsRecovered(t *testing.T) {
+	for personality, lost := range map[fake.Personality]int{fake.RXE612: 1, fake.RXE61: 0, fake.Hardware: 0} {
+		t.Run(personality.Name, func(t *testing.T) {
+			a, b := pair(t, personality, withBuffers(8))
+			for range 20 {
+				loseBuffer(a, b)
+				wantCapacity(b, 8-lost)
+				l := a.connect(b, plain, addrB)
+				sent := a.send(2, 100)
+				a.run(time.Second)
+				b.wantPackets(sent...)
+				wantCapacity(b, 8)
+				l.in.Drain()
+				l.out.Drain()
+			}
+			if n := b.counted(stats.EventBufferRecovered); n != 20*lost {
+				t.Errorf("%d buffers were recovered", n)
+			}
+			b.wantEvents(SRQExhausted, 0)
+		})
+	}
+}
+
+// The fabric would object to a buffer that is posted while a queue pair holds it.
+func TestABufferThatIsBeingFilledIsLeftAlone(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withBuffers(8))
+	slow := a.add(fake.RXE612)
+	slow.connect(b, plain, addrB)
+	slow.adapter.CutMidMessage()
+	late := slow.send(1, 60000)
+	a.settle()
+	a.connect(b, plain).in.Drain() // from here on, some buffer may be lost
+	a.connect(b, plain, addrB)
+	sent := a.send(20, 100)
+	a.run(500 * time.Millisecond)
+	slow.adapter.SetCable(true)
+	a.run(time.Second)
+	b.wantPackets(append(sent, late...)...)
+	wantCapacity(b, 8)
+}
+
+func TestASilentConnectionIsClosedToFindBuffers(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withBuffers(8))
+	silent := a.connect(b, plain)
+	for range 3 {
+		loseBuffer(a, b)
+	}
+	a.connect(b, plain, addrB)
+	a.send(1, 100)
+	a.run(time.Second)
+	if b.wantEvents(HoldsBuffers, 1)[0].Conn != silent.in {
+		t.Fatal("the wrong connection is named")
+	}
+	silent.in.Drain()
+	a.run(time.Second)
+	wantCapacity(b, 8)
+}
+
+func TestAnSRQThatMayBeEmptyIsReplaced(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withBuffers(4))
+	bystander := a.connect(b, plain)
+	for range 4 {
+		loseBuffer(a, b)
+	}
+	wantCapacity(b, 0)
+	b.wantEvents(SRQExhausted, 1)
+	if _, err := b.NewConn(0, bystander.from, 0, true); err == nil {
+		t.Fatal("a connection was made on the empty SRQ")
+	}
+	bystander.in.Drain()
+	a.run(time.Second)
+	b.adapter.Fail(fake.CallCreateSRQ, 1)
+	if _, err := b.NewConn(0, bystander.from, 0, true); err == nil {
+		t.Fatal("a connection was made without an SRQ")
+	}
+	a.connect(b, plain, addrB)
+	sent := a.send(10, 100)
+	a.run(time.Second)
+	b.wantPackets(sent...)
+	wantCapacity(b, 4)
+	if n, srqs := b.counted(stats.EventSRQRebuilt), b.device.Census().SRQs; n != 1 || srqs != 1 {
+		t.Errorf("replaced %d times, leaving %d", n, srqs)
+	}
+}
+
+func TestRefusedBuffersArePostedLater(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withBuffers(4))
+	a.connect(b, plain, addrB)
+	b.adapter.FailRandomly(1, fake.CallPostSRQRecv)
+	sent := a.send(10, 100)
+	a.settle()
+	b.adapter.StopFailing()
+	a.run(time.Second)
+	b.wantPackets(sent...)
+	wantCapacity(b, 4)
+}
