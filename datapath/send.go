@@ -61,10 +61,12 @@ type sendQueue struct {
 	lastProgress         time.Time // when the queue was last empty or acknowledged
 }
 
-// admit reports whether c may take another slot. A connection holds at most twice what is
-// free, so that however many peers are stuck, a healthy one finds room: nobody waits for a peer.
+// admit reports whether c may take another slot. A quarter of the pool is kept for connections
+// that hold none, and of the rest one holds at most twice what is free. So a healthy peer finds
+// room beside many stuck ones, and nobody waits for a peer.
 func (w *Worker) admit(c *Conn) bool {
-	if c.queued < 2*len(w.pool.free) {
+	free, reserve := len(w.pool.free), len(w.pool.messages)/4
+	if c.queued < 2*(free-reserve) || c.queued == 0 && free > 0 {
 		return true
 	}
 	w.dropTx(stats.DropQueueFull)
