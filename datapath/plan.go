@@ -133,7 +133,7 @@ func fitPlan(b Budget, dev verbs.DeviceAttr, d demand, memory, connections int) 
 			p.ReceiveSlots = min(b.ReceiveBuffers, slots-minPoolSlots)
 			p.SendSlots = min(slots-p.ReceiveSlots, maxPoolSlots)
 		}
-		p.ReceiveSlots = min(p.ReceiveSlots, dev.MaxSRQWR)
+		p.ReceiveSlots = min(p.ReceiveSlots, dev.MaxSRQWR, dev.MaxCQE-connections-p.datagrams-cqSlack)
 	} else {
 		if b.ReceiveBuffers != 0 {
 			p.ringDepth = min(max(b.ReceiveBuffers, ringFloor), dev.MaxQPWR)
