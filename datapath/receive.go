@@ -57,7 +57,9 @@ func (w *Worker) pollReceives() int {
 // received handles a receive of c that completed, and reports whether it carried traffic.
 func (w *Worker) received(c *Conn, s slot, done *verbs.Completion) (traffic bool) {
 	if done.Status != verbs.StatusSuccess {
-		if done.Status == verbs.StatusLocalLength {
+		// SoftRoCE does not name the cause of a message that is too long.
+		if done.Status == verbs.StatusLocalLength ||
+			done.Status == verbs.StatusLocalOperation && w.path.cfg.Device.Attr().SoftRoCE {
 			w.dropRx(stats.DropOversized)
 		}
 		w.failed(c, done.Status)

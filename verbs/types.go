@@ -187,6 +187,7 @@ type Status uint8
 const (
 	StatusSuccess          Status = 0
 	StatusLocalLength      Status = 1
+	StatusLocalOperation   Status = 2
 	StatusFlushed          Status = 5
 	StatusRemoteInvalid    Status = 9
 	StatusRetryExceeded    Status = 12

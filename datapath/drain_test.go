@@ -1,0 +1,209 @@
+package datapath
+
+import (
+	"testing"
+	"time"
+
+	"ipoibd/internal/fake"
+	"ipoibd/internal/stats"
+	"ipoibd/verbs"
+)
+
+func (e *end) wantReaps(want counts) {
+	e.t.Helper()
+	wantCounts(e.t, "reaps", stats.Named[stats.Reap](e.stats.Reaps[:]), want)
+}
+
+func TestEveryDrainRoute(t *testing.T) {
+	for _, route := range []struct {
+		name      string
+		failing   func(*fake.Adapter)
+		srq, ring string
+	}{
+		{"plain", func(*fake.Adapter) {}, "marker", "flushed"},
+		{"marker refused", func(a *fake.Adapter) { a.Fail(fake.CallPostSend, 1) }, "drain_qp", "flushed"},
+		{"every marker refused", func(a *fake.Adapter) { a.FailRandomly(1, fake.CallPostSend) }, "forced", "flushed"},
+		{"no drain QP", func(a *fake.Adapter) { a.FailRandomly(1, fake.CallPostSend, fake.CallCreateQP) }, "forced", "flushed"},
+		{"drain QP stuck in INIT", func(a *fake.Adapter) { a.Fail(fake.CallPostSend, 1); a.Fail(fake.CallModify, 3) }, "forced", "flushed"},
+		{"error state refused", func(a *fake.Adapter) { a.Fail(fake.CallModify, 1) }, "forced", "forced"},
+		{"destroy refused", func(a *fake.Adapter) { a.Fail(fake.CallClose, 1) }, "forced", "forced"},
+	} {
+		for _, personality := range fake.Personalities() {
+			t.Run(route.name+"/"+personality.Name, func(t *testing.T) {
+				a, b := pair(t, personality)
+				l := a.connect(b, plain, addrB)
+				sent := a.send(3, 100)
+				a.settle()
+				b.wantPackets(sent...)
+
+				route.failing(b.adapter)
+				l.in.Drain()
+				l.out.Drain()
+				a.run(lastWQETimeout + 2*flushTimeout + time.Millisecond)
+				a.wantEvents(Reaped, 1)
+				b.wantEvents(Reaped, 1)
+				a.wantReaps(counts{"flushed": 1})
+				want, timeouts := route.ring, 0
+				if b.plan.SRQ {
+					want = route.srq
+					if want == "drain_qp" && personality.Strict {
+						want = "forced" // it flushes no send of a queue pair that never reached RTS
+					}
+					if personality.LastWQEEvents == 0 && route.name != "error state refused" {
+						timeouts = 1
+					}
+				}
+				b.wantReaps(counts{want: 1})
+				if got := b.counted(stats.EventLastWQETimeout); got != timeouts {
+					t.Errorf("went on without Last WQE Reached %d times", got)
+				}
+				a.wantBaseline()
+				b.wantBaseline()
+			})
+		}
+	}
+}
+
+func TestAMarkerThatNeverCompletes(t *testing.T) {
+	_, b := pair(t, fake.Hardware) // it flushes sends only from RTS
+	c, err := b.NewConn(0, b.NewPeer(0, false), 0, true)
+	b.must(err)
+	b.must(c.Modify(verbs.QPAttr{State: verbs.StateInit, Port: 1}))
+	c.Drain()
+	b.run(2*flushTimeout + time.Millisecond)
+	b.wantReaps(counts{"forced": 1})
+	b.wantBaseline()
+}
+
+func TestDrainDeliversWhatHadArrived(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode func(*Config)) {
+		a, b := pair(t, fake.Hardware, mode)
+		l := a.connect(b, plain, addrB)
+		b.frozen = true
+		sent := a.send(10, 100)
+		a.settle()
+		l.in.Drain()
+		b.frozen = false
+		a.settle()
+		b.wantPackets(sent...)
+		b.wantBaseline()
+	})
+}
+
+func TestDiscardWaitsForNothing(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode func(*Config)) {
+		a, b := pair(t, fake.RXE61, mode)
+		unused, used := a.connect(b, plain), a.connect(b, plain, addrB)
+		modified := b.adapter.Calls(fake.CallModify)
+		unused.in.Discard()
+		b.step()
+		b.wantReaps(counts{"immediate": 1})
+		if b.adapter.Calls(fake.CallModify) != modified {
+			t.Error("it went through the error state")
+		}
+
+		// One that did receive is drained after all.
+		a.send(1, 100)
+		a.settle()
+		used.in.Discard()
+		a.run(time.Second)
+		if drains, _, _ := b.stats.DrainTime.Snapshot(); drains != 1 {
+			t.Errorf("%d drains", drains)
+		}
+		b.wantBaseline()
+	})
+}
+
+// SoftRoCE leaves a destroyed queue pair's completions in their queue.
+func TestALateCompletionMissesTheNextConnection(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withRings)
+	old := a.connect(b, plain, addrB)
+	b.frozen = true
+	a.send(5, 100)
+	a.settle()
+	b.worker.destroy(old.in, stats.ReapForced)
+	b.Events()
+	next := a.connect(b, plain, addrB)
+	if next.in.index != old.in.index {
+		t.Fatal("the index was not used again")
+	}
+	b.frozen = false
+	sent := a.send(2, 200)
+	a.run(100 * time.Millisecond)
+	b.wantPackets(sent...)
+	b.wantRxDrops(counts{"stale_connection": 5})
+	if n := b.counted(stats.EventStaleCompletion); n != 5 {
+		t.Errorf("%d stale completions", n)
+	}
+}
+
+func TestALateSendCompletionMissesTheNextConnection(t *testing.T) {
+	a, b := pair(t, fake.RXE612)
+	old := a.connect(b, plain, addrB)
+	a.send(1, 100)
+	a.settle() // its acknowledgement is not collected yet
+	a.worker.destroy(old.out, stats.ReapForced)
+	a.Events()
+	b.packets()
+	a.connect(b, plain, addrB)
+	sent := a.send(3, 200)
+	a.run(time.Second)
+	b.wantPackets(sent...)
+	if _, inUse := a.Usage(); inUse != 0 || a.counted(stats.EventStaleCompletion) != 1 {
+		t.Errorf("%d slots in use, %d stale completions", inUse, a.counted(stats.EventStaleCompletion))
+	}
+}
+
+func TestAnErrorInTheMiddleOfABatch(t *testing.T) {
+	for _, personality := range []fake.Personality{fake.Hardware, fake.RXE612} {
+		t.Run(personality.Name, func(t *testing.T) {
+			inBothModes(t, func(t *testing.T, mode func(*Config)) {
+				a, b := pair(t, personality, mode)
+				a.connect(b, plain, addrB)
+				faulty := a.connect(b, plain)
+				b.frozen = true
+				sent := a.send(3, 100)
+				a.settle()
+				a.sendRaw(faulty.out, make([]byte, slotSize))
+				a.settle()
+				sent = append(sent, a.send(3, 200)...)
+				a.settle()
+				b.frozen = false
+				a.run(time.Second)
+				b.wantPackets(sent...)
+				if b.wantEvents(Broken, 1)[0].Conn != faulty.in || a.wantEvents(Broken, 1)[0].Conn != faulty.out {
+					t.Error("the wrong connection is blamed")
+				}
+				b.wantRxDrops(counts{"oversized": 1})
+			})
+		})
+	}
+}
+
+func TestTheIndexTableIsBounded(t *testing.T) {
+	const limit = 1024
+	b := newRig(t, fake.New(1)).add(fake.NoSRQ, func(cfg *Config) { cfg.MaxConnections = 4096 })
+	peer := b.NewPeer(0, false)
+	b.adapter.Fail(fake.CallCreateQP, 1)
+	if _, err := b.NewConn(0, peer, 0, true); err == nil {
+		t.Fatal("a failed allocation is not reported")
+	}
+	var conns []*Conn
+	for range limit {
+		c, err := b.NewConn(0, peer, 0, true)
+		b.must(err)
+		b.must(c.Modify(verbs.QPAttr{State: verbs.StateInit, Port: 1}))
+		c.Start(plain)
+		conns = append(conns, c)
+	}
+	b.settle()
+	if _, err := b.NewConn(0, peer, 0, true); err == nil || b.device.Census().RCQPs != limit {
+		t.Fatalf("past the limit: %v, %+v", err, b.device.Census())
+	}
+	for _, c := range conns {
+		c.Drain()
+	}
+	b.settle()
+	b.wantReaps(counts{"flushed": limit})
+	b.wantBaseline()
+}
