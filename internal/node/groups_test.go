@@ -1,0 +1,87 @@
+package node
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+var groupAddr = netip.MustParseAddr("233.252.0.1")
+
+func TestAFailedJoinShowsAndHeals(t *testing.T) {
+	for name, refused := range map[string]verbs.GID{
+		"broadcast": wire.BroadcastGroup(0xffff), "multicast": wire.MulticastGroup(0xffff, groupAddr),
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			a, b := r.infiniBand(), r.infiniBand()
+			a.sa.refuses = func(group verbs.GID) bool { return group == refused }
+			a.listenTo(groupAddr)
+			a.send(groupAddr, 100)
+			r.run(10 * time.Second)
+			if _, problems := a.status(); !strings.Contains(problems, refused.String()) || !strings.Contains(problems, "refuses") {
+				t.Errorf("status says %q", problems)
+			}
+			if n := strings.Count(a.log.String(), "could not join"); n != 1 {
+				t.Errorf("the log has it %d times", n)
+			}
+			if a.Stats.TxDrops[stats.DropNoMulticast].Load() == 0 || a.Stats.Events[stats.EventJoinFailed].Load() < 2 {
+				t.Error("the drop or the failures were not counted")
+			}
+
+			a.sa.refuses = nil
+			r.run(rejoinPeriod + time.Second)
+			if _, problems := a.status(); problems != "" || !b.reaches(a, groupAddr, 100) {
+				t.Errorf("it has not healed: %q", problems)
+			}
+		})
+	}
+}
+
+func TestJoinsFollowTheHost(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	r.run(time.Second)
+	handles := a.device.Census().AHs
+	for _, broadcast := range []string{"255.255.255.255", "198.51.100.255"} {
+		if !a.reaches(b, netip.MustParseAddr(broadcast), 100) {
+			t.Errorf("nothing arrives for %s", broadcast)
+		}
+	}
+	for _, groups := range [][]netip.Addr{nil, {groupAddr}, nil} {
+		b.listenTo(groups...)
+		r.run(time.Second)
+		if got := a.reaches(b, groupAddr, 100); got != (groups != nil) {
+			t.Errorf("listening to %v: arrived %t", groups, got)
+		}
+	}
+
+	// A group that we only sent to can be listened to, and one that is not is left in time.
+	a.listenTo(groupAddr)
+	if r.run(time.Second); !b.reaches(a, groupAddr, 100) {
+		t.Error("a sender did not become a receiver")
+	}
+	a.listenTo()
+	a.send(groupAddr.Next(), 100)
+	if r.run(sendOnlyLifetime + time.Second); a.device.Census().AHs != handles {
+		t.Errorf("%d address handles became %d", handles, a.device.Census().AHs)
+	}
+}
+
+func TestSendOnlyGroupsAreBounded(t *testing.T) {
+	r := newRig(t)
+	a := r.infiniBand()
+	r.run(time.Second)
+	before := len(a.groups.all)
+	for i, group := 0, groupAddr; i < maxSendOnlyGroups+10; i, group = i+1, group.Next() {
+		a.send(group, 100)
+	}
+	if r.run(time.Second); len(a.groups.all) != before+maxSendOnlyGroups {
+		t.Errorf("%d groups became %d", before, len(a.groups.all))
+	}
+}
