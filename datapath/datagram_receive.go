@@ -73,7 +73,7 @@ func (w *Worker) datagramReceived(t tag, done *verbs.Completion) {
 	if done.HasGRH {
 		sender = Sender{GID: sourceGID(buf), QPN: done.SourceQPN}
 	}
-	in := arrival{peer: w.senders[sender], from: sender.GID}
+	in := arrival{peer: w.senders[sender], from: sender.GID, fromLID: done.SourceLID}
 	switch {
 	case sender == Sender{GID: w.path.cfg.Binding.GID.GID, QPN: d.qp.QPN()}:
 		w.dropRx(stats.DropOwnMulticast)

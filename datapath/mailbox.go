@@ -87,6 +87,7 @@ type Event struct {
 	EtherType wire.EtherType // ControlFrame
 	Payload   []byte
 	From      verbs.GID // zero if unknown
+	FromLID   verbs.LID // likewise
 
 	EchoKind wire.Kind
 	EchoID   wire.EchoID

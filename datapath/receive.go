@@ -96,6 +96,7 @@ func (w *Worker) received(c *Conn, s slot, done *verbs.Completion) (traffic bool
 type arrival struct {
 	peer           *Peer     // nil for a datagram from a stranger
 	from           verbs.GID // of a datagram with a GRH
+	fromLID        verbs.LID // of a datagram
 	controlOnly    bool      // the sender is unknown, so it may only introduce itself
 	packets, bytes int
 }
@@ -191,7 +192,7 @@ func (w *Worker) punt(in *arrival, typ wire.EtherType, payload []byte) {
 	case !w.path.outbox.reserve():
 		w.dropRx(stats.DropControlFull)
 	default:
-		w.path.outbox.post(Event{Type: ControlFrame, EtherType: typ, Payload: bytes.Clone(payload), From: in.from})
+		w.path.outbox.post(Event{Type: ControlFrame, EtherType: typ, Payload: bytes.Clone(payload), From: in.from, FromLID: in.fromLID})
 	}
 }
 

@@ -275,9 +275,13 @@ func (n link) Send(to wire.LinkAddr, typ wire.EtherType, payload []byte) {
 }
 
 func (n link) Accepts(_ netip.Addr, from neighbour.Neighbour) bool {
-	known := n.peers.byPort[interfaceID{from.Link.GID, from.Link.QPN}] != nil
-	if !known && len(n.peers.learned) >= maxLearnedPeers {
+	p := n.peers.byPort[interfaceID{from.Link.GID, from.Link.QPN}]
+	if p == nil && len(n.peers.learned) >= maxLearnedPeers {
 		return false
+	}
+	// A port keeps its link address when it gets a new LID, and only its messages show that.
+	if p != nil && p.way.to != nil && n.Binding.Attr.InfiniBand && n.senderLID != 0 && n.senderLID != p.way.path.Vector.DLID {
+		n.findPath(p)
 	}
 	// Whoever claims a configured address is heard, if allowed at all, but never sent to:
 	// the workers look among the configured peers first.

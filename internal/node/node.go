@@ -69,6 +69,7 @@ type Node struct {
 	peers      peerTable
 	hops       map[netip.Addr]*hop
 	suspects   []cm.PeerID
+	senderLID  verbs.LID // of the ARP or ND message in hand
 	pings      []*ping
 	lastEcho   wire.EchoID
 
@@ -296,6 +297,7 @@ func (n *Node) onWorkerEvent(ev datapath.Event) {
 		n.Log.Warn("the shared receive queue may have lost all its buffers, and will be replaced", "worker", ev.Worker)
 		n.conns.CloseInbound(n.now, ev.Worker, 0)
 	case datapath.ControlFrame:
+		n.senderLID = ev.FromLID
 		if !n.neighbours.Receive(n.now, ev.EtherType, ev.Payload, ev.From) {
 			n.Stats.RxDrops[stats.DropMalformed].Add(1)
 		}
