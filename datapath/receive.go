@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
@@ -166,6 +167,8 @@ func (w *Worker) deliver(in *arrival, offload packet.Offload, record []byte) {
 		w.punt(in, wire.TypeIPv6, bytes)
 	case in.controlOnly:
 		w.dropRx(stats.DropNotAllowed)
+	case in.from != verbs.GID{} && !w.portOwns(in.from, header):
+		w.dropRx(stats.DropSpoofed)
 	default:
 		offload.Put(record)
 		if w.write(record) {
@@ -179,6 +182,12 @@ func (w *Worker) deliver(in *arrival, offload packet.Offload, record []byte) {
 func (w *Worker) owns(peer *Peer, header packet.Header) bool {
 	owner, _ := w.routes.Static.Lookup(header.Source)
 	return owner == peer || owner == nil && header.Source.IsLinkLocalUnicast()
+}
+
+// portOwns is owns for a datagram. A port with no configured peer may use any source.
+func (w *Worker) portOwns(port verbs.GID, header packet.Header) bool {
+	peers := w.routes.StaticAt[port]
+	return peers == nil || slices.ContainsFunc(peers, func(p *Peer) bool { return w.owns(p, header) })
 }
 
 // maxControlFrame is above any ARP or ND message that means something.

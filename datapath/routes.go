@@ -17,6 +17,8 @@ type Routes struct {
 	Gateways *PrefixTable[netip.Addr]
 	// Static holds the prefixes of configured peers.
 	Static *PrefixTable[*Peer]
+	// StaticAt holds the configured peers by their port, which is all that a datagram names.
+	StaticAt map[verbs.GID][]*Peer
 	// Broadcasts holds the broadcast addresses of the interface's subnets.
 	Broadcasts map[netip.Addr]bool
 	// Allowed holds the ports that may send us datagrams. Nil allows all.

@@ -93,6 +93,7 @@ func (n *Node) applyPeers() {
 	}
 
 	n.peers.static, n.peers.byHost = nil, map[netip.Addr][]*peer{}
+	routes.StaticAt = map[verbs.GID][]*datapath.Peer{}
 	for _, entry := range n.cfg.Peers {
 		p := old[entry.Underlay]
 		delete(old, entry.Underlay)
@@ -109,6 +110,8 @@ func (n *Node) applyPeers() {
 		routes.Allowed.Insert(netip.PrefixFrom(addr, addr.BitLen()), struct{}{})
 		n.peers.static = append(n.peers.static, p)
 		n.peers.byHost[addr] = append(n.peers.byHost[addr], p)
+		gid := verbs.GIDFromAddr(addr)
+		routes.StaticAt[gid] = append(routes.StaticAt[gid], p.datapath)
 	}
 	n.publish(routes)
 

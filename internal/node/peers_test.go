@@ -1,0 +1,101 @@
+package node
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/stats"
+)
+
+func TestReloadTouchesOnlyThePeersThatChanged(t *testing.T) {
+	r := newRig(t)
+	a, kept, removed, added := r.roce(withPeers(2, 3)), r.roce(withPeers(1)), r.roce(withPeers(1)), r.roce(withPeers(1))
+	r.wantTraffic(a, kept)
+	r.wantTraffic(a, removed)
+	if added.reaches(a, a.addr, 100) {
+		t.Error("a stranger is heard")
+	}
+	if link, _ := added.status(); !strings.Contains(link.Peers[0].LastError, "--peer") {
+		t.Errorf("the stranger is told %q", link.Peers[0].LastError)
+	}
+
+	cfg, behind := withPeers(2, 4), netip.MustParsePrefix("203.0.113.0/24")
+	cfg.Peers[0].Prefixes = append(cfg.Peers[0].Prefixes, behind)
+	p := a.send(kept.addr, 100)
+	a.step()
+	a.Reconfigure(r.fabric.Now(), cfg)
+	r.run(time.Second)
+	if !kept.got(p) || !a.reaches(kept, behind.Addr().Next(), 100) || kept.closes() != 0 {
+		t.Error("the peer that stayed lost a packet or a connection, or lacks its new prefix")
+	}
+	if a.reaches(removed, removed.addr, 100) || removed.reaches(a, a.addr, 100) || a.Stats.TxDrops[stats.DropNoPeer].Load() != 1 {
+		t.Error("the removed peer is still reached or heard")
+	}
+	r.wantTraffic(a, added)
+	if link, _ := a.status(); len(link.Peers) != 2 || a.device.Census().RCQPs != 4 {
+		t.Errorf("%+v, %+v", link.Peers, a.device.Census())
+	}
+}
+
+func TestReloadOfTheMTU(t *testing.T) {
+	r := newRig(t)
+	a, b := r.roce(withPeers(2)), r.roce(withPeers(1))
+	r.wantTraffic(a, b)
+	cfg := a.cfg
+	cfg.MTU = 9000
+	a.Reconfigure(r.fabric.Now(), cfg)
+	if r.run(time.Second); !b.reaches(a, a.addr, 9000) || b.reaches(a, a.addr, 9001) || b.Stats.TxDrops[stats.DropTooBig].Load() != 1 {
+		t.Error("the peer does not keep to the new MTU")
+	}
+}
+
+func TestReloadOfWhoIsAllowed(t *testing.T) {
+	r := newRig(t)
+	open := discovering(config.RDMACM)
+	a, kept, barred := r.roce(open), r.roce(open), r.roce(open)
+	r.wantTraffic(a, kept)
+	r.wantTraffic(a, barred)
+	narrow := open
+	narrow.Allow = []netip.Prefix{netip.PrefixFrom(underlay(2), 32)}
+	a.Reconfigure(r.fabric.Now(), narrow)
+	r.run(time.Second)
+	if barred.reaches(a, a.addr, 100) || barred.reaches(a, overlay(255), 100) || a.reaches(barred, barred.addr, 100) {
+		t.Error("the barred node is still reached or heard")
+	}
+	if r.wantTraffic(a, kept); kept.closes() != 0 {
+		t.Error("the allowed node lost a connection")
+	}
+	a.Reconfigure(r.fabric.Now(), open)
+	r.run(5 * time.Second)
+	r.wantTraffic(a, barred)
+}
+
+func TestARPNeverOverridesAConfiguredPeer(t *testing.T) {
+	r := newRig(t)
+	cfg := withPeers(2)
+	cfg.Discovery, cfg.Allow = config.On, []netip.Prefix{netip.PrefixFrom(underlay(0), 24)}
+	a, b, claimant := r.roce(cfg), r.roce(withPeers(1)), r.roce(discovering(config.RDMACM))
+	claimant.addr = b.addr
+	claimant.listenTo()
+	claimant.reaches(a, a.addr, 100) // its ARP request names the address
+	if !a.reaches(b, b.addr, 100) {
+		t.Error("the packet did not go to the configured peer")
+	}
+}
+
+func TestAConfiguredPeerKeepsToItsPrefixesInDatagramsToo(t *testing.T) {
+	r := newRig(t)
+	cfg := withPeers(2)
+	cfg.Discovery = config.On
+	a, b := r.roce(cfg), r.roce(discovering(config.RDMACM))
+	if !b.reaches(a, overlay(255), 100) {
+		t.Error("its own broadcast is dropped")
+	}
+	b.addr = overlay(77)
+	if b.reaches(a, overlay(255), 100) || a.Stats.RxDrops[stats.DropSpoofed].Load() != 1 {
+		t.Error("a broadcast from another source is delivered")
+	}
+}
