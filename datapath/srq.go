@@ -115,7 +115,9 @@ func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
 
 // detach forgets a destroyed queue pair, which may have taken one buffer with it.
 func (q *sharedQueue) detach(c *Conn, mayHaveLost bool) {
-	delete(q.byQPN, c.qp.QPN())
+	if q.byQPN[c.qp.QPN()] == c { // the number may already serve a successor
+		delete(q.byQPN, c.qp.QPN())
+	}
 	if mayHaveLost {
 		q.mayBeLostUpTo = q.lastPosted
 		q.blindLosses++

@@ -123,3 +123,18 @@ func TestRefusedBuffersArePostedLater(t *testing.T) {
 	b.wantPackets(sent...)
 	wantCapacity(b, 4)
 }
+
+func TestASlowDestroyLeavesItsSuccessorAlone(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	old := a.connect(b, plain)
+	b.adapter.Fail(fake.CallClose, 1) // which frees the number all the same
+	old.in.Drain()
+	a.settle()
+	if a.connect(b, plain, addrB).in.QPN() != old.in.QPN() {
+		t.Fatal("the number was not used again")
+	}
+	a.run(time.Second)
+	sent := a.send(1, 100)
+	a.settle()
+	b.wantPackets(sent...)
+}
