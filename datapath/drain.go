@@ -154,7 +154,9 @@ func (w *Worker) destroy(c *Conn, how stats.Reap) {
 			w.stats.TxDrops[stats.DropConnectionLost].Add(uint64(w.dequeue(c)))
 		}
 	case w.path.plan.SRQ:
-		w.shared.detach(c, how == stats.ReapForced || w.path.cfg.Device.Attr().SoftRoCE)
+		// Without Last WQE Reached, the marker may have overtaken the flush of a buffer.
+		unproven := how == stats.ReapForced || how != stats.ReapImmediate && !c.sawLastWQE
+		w.shared.detach(c, unproven || w.path.cfg.Device.Attr().SoftRoCE)
 	default:
 		w.releaseRing(c)
 	}
