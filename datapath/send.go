@@ -213,7 +213,8 @@ func (w *Worker) post(c *Conn) {
 	if len(chain) == 0 {
 		return
 	}
-	chain[len(chain)-1].Signaled = true // its completion speaks for those before it
+	// The last completion speaks for those before it.
+	chain[len(chain)-1].Signaled = true
 	if c.posted == 0 {
 		c.lastProgress = w.now
 	}
