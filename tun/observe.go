@@ -31,6 +31,7 @@ func (d *Device) Observe() (Observation, error) {
 		return Observation{}, err
 	}
 	o := Observation{State: host.State{MTU: link.Attrs().MTU}, Up: link.Attrs().Flags&net.FlagUp != 0}
+	o.Router = d.rt.forwardsIPv6(d.index.Load())
 	if o.addresses, err = d.readAddresses(); err != nil {
 		return Observation{}, err
 	}

@@ -116,6 +116,17 @@ func TestChangesAreSignalled(t *testing.T) {
 	}
 }
 
+func TestForwardingIsFollowed(t *testing.T) {
+	d := running(t, 1, false)
+	if observe(t, d).Router {
+		t.Fatal("a new interface forwards IPv6")
+	}
+	for _, step := range []struct{ scope, value string }{{testName, "1"}, {testName, "0"}, {"all", "1"}, {"all", "0"}} {
+		must(t, os.WriteFile("/proc/sys/net/ipv6/conf/"+step.scope+"/forwarding", []byte(step.value), 0o600))
+		follow(t, d, "forwarding", func(o Observation) bool { return o.Router == (step.value == "1") })
+	}
+}
+
 func TestWatcherSurvivesOverflow(t *testing.T) {
 	d := running(t, 1, false)
 	other := open(t, Config{Name: "other0", Queues: 1})

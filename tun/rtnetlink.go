@@ -21,6 +21,9 @@ const (
 	attrAddressProtocol    = 11 // IFA_PROTO
 	attrRouteNexthopID     = 30 // RTA_NH_ID
 	confPromoteSecondaries = 20 // IPV4_DEVCONF_PROMOTE_SECONDARIES
+	attrNetconfIndex       = 1  // NETCONFA_IFINDEX
+	attrNetconfForwarding  = 2  // NETCONFA_FORWARDING
+	sizeofNetconfmsg       = 4  // with its padding
 )
 
 const (
@@ -131,6 +134,25 @@ func (r *rtnetlink) promoteSecondaries(index int32) error {
 		AddRtAttr(confPromoteSecondaries, nl.Uint32Attr(1))
 	_, err := r.request(unix.RTM_SETLINK, unix.NLM_F_ACK, link, spec).Execute(unix.NETLINK_ROUTE, 0)
 	return err
+}
+
+// forwardsIPv6 reads the interface's IPv6 forwarding setting. The kernel refuses the
+// question for an interface without IPv6, which forwards none.
+func (r *rtnetlink) forwardsIPv6(index int32) bool {
+	request := r.request(unix.RTM_GETNETCONF, 0, &nl.RtGenMsg{RtGenmsg: unix.RtGenmsg{Family: unix.AF_INET6}},
+		nl.NewRtAttr(attrNetconfIndex, nl.Uint32Attr(uint32(index))))
+	bodies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNETCONF)
+	return err == nil && len(bodies) == 1 && netconf(bodies[0], attrNetconfForwarding) != 0
+}
+
+// netconf returns one value of an RTM_NEWNETCONF message, or zero if it is absent.
+func netconf(body []byte, attribute uint16) uint32 {
+	for kind, value := range attributes(body, sizeofNetconfmsg) {
+		if kind == attribute {
+			return number(value)
+		}
+	}
+	return 0
 }
 
 // attributes yields the type and value of each attribute after a header of the given size.

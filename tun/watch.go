@@ -23,13 +23,14 @@ type watcher struct {
 	done    chan struct{}
 }
 
-// Changes gets a value after the interface's state, addresses or routes may have changed.
+// Changes gets a value after the interface's state, addresses, routes or forwarding may have changed.
 // Many changes may share one value; Observe tells what they came to.
 func (d *Device) Changes() <-chan struct{} { return d.watch.changes }
 
 func startWatcher(index *atomic.Int32) (*watcher, error) {
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
-		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_NEXTHOP-1)
+		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_NEXTHOP-1) |
+		1<<(unix.RTNLGRP_IPV6_NETCONF-1)
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, err
@@ -73,6 +74,8 @@ func (w *watcher) concernsUs(datagram []byte) bool {
 		case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR:
 			const indexOffset = 4 // in both ifinfomsg and ifaddrmsg
 			return len(m.Data) > indexOffset && int32(number(m.Data[indexOffset:])) == w.index.Load()
+		case unix.RTM_NEWNETCONF, unix.RTM_DELNETCONF:
+			return int32(netconf(m.Data, attrNetconfIndex)) == w.index.Load()
 		case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 			r, ok := parseRoute(m.Data)
 			if _, ours := r.hopBy(w.index.Load()); ours || r.nexthopID != 0 && len(r.hops) == 0 {

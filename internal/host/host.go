@@ -16,6 +16,8 @@ type State struct {
 	// wider.
 	Groups []netip.Addr
 	MTU    int
+	// Router is whether the host forwards IPv6 from the interface.
+	Router bool
 }
 
 // Route gives the next hop for a destination.

@@ -162,6 +162,7 @@ func (n *Node) SetHost(now time.Time, state host.State) {
 	n.now, n.host = now, state
 	n.applyHostRoutes()
 	if n.neighbours != nil {
+		n.neighbours.SetRouter(state.Router)
 		n.neighbours.SetAddresses(now, state.Addresses)
 		n.followMemberships()
 	}
