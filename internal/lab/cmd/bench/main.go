@@ -34,7 +34,7 @@ type options struct {
 func parseFlags() (o options) {
 	flag.StringVar(&o.rows, "rows", "all", "rows to measure, with commas, of: "+strings.Join(rowKeys(), " "))
 	flag.IntVar(&o.rounds, "rounds", 5, "least number of rounds")
-	flag.IntVar(&o.seconds, "seconds", 3, "length of one sample")
+	flag.IntVar(&o.seconds, "seconds", 2, "length of one sample")
 	flag.DurationVar(&o.maxTime, "max-time", 12*time.Minute, "add rounds while the noise is above 5%, if they end within this time")
 	flag.StringVar(&o.daemonFlags, "flags", "", "further flags for every ipoibd")
 	flag.StringVar(&o.out, "out", "dist/bench", "`directory` for bench.md, bench.json and bench.svg")

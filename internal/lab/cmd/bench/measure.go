@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"ipoibd/internal/config"
 	"ipoibd/internal/lab"
 	"ipoibd/internal/status"
 )
@@ -161,7 +162,7 @@ func (b *bench) idleCPU(d daemon) float64 {
 		return nanoseconds, time.Now()
 	}
 	before, began := spent()
-	time.Sleep(time.Duration(b.seconds) * time.Second)
+	time.Sleep(config.Default().Keepalive) // one whole cycle of its timers
 	after, ended := spent()
 	return 100 * (after - before) / float64(ended.Sub(began))
 }

@@ -1,10 +1,11 @@
 // Command holder opens many real connections to one ipoibd through librdmacm, each in the name of
-// a node of its own, and keeps them idle until it is ended.
+// a node of its own, and keeps them idle until it is ended. Its flags can make it a faulty peer.
 //
 //	holder [flags] ADDR[:PORT]
 package main
 
 import (
+	"encoding/hex"
 	"errors"
 	"flag"
 	"fmt"
@@ -39,6 +40,9 @@ type holder struct {
 	first int
 	probe bool
 
+	privateData []byte   // in place of a true hello
+	frames      [][]byte // to send on the first connection
+
 	channel     *rdmacm.Channel
 	device      *verbs.Device // opened once the first address has resolved
 	cq          *verbs.CQ
@@ -60,6 +64,11 @@ func main() {
 	flag.IntVar(&h.first, "first", 0, "number of the first node, to keep two holders apart")
 	flag.BoolVar(&h.probe, "probe", false, "pose as ipoibd nodes and send their liveness probes, not as plain RFC 4755 ones")
 	flag.TextVar(&h.from, "from", netip.Addr{}, "source `address`")
+	flag.Func("private", "private data to dial with, in `HEX`", func(text string) (err error) {
+		h.privateData, err = hex.DecodeString(text)
+		return err
+	})
+	flag.Func("send", "a frame to send, as `HEX[:SIZE]` with zeros up to SIZE; repeatable", h.addFrame)
 	flag.Parse()
 
 	var err error
@@ -70,6 +79,9 @@ func main() {
 	}
 	if err := h.connect(*count); err != nil {
 		log.Fatalf("after %d connections: %v", len(h.established), err)
+	}
+	if err := h.sendFrames(); err != nil {
+		log.Fatal(err)
 	}
 	fmt.Printf("holding %d connections\n", *count)
 	log.Fatal(h.hold())
@@ -151,7 +163,11 @@ func (h *holder) handle(event rdmacm.Event) error {
 		if err := h.createQP(id, c); err != nil {
 			return err
 		}
-		return id.Connect(rdmacm.Params{QPN: c.qp.QPN(), RetryCount: 7, RNRRetry: 7, PrivateData: h.hello(c).Bytes()})
+		privateData := h.privateData
+		if privateData == nil {
+			privateData = h.hello(c).Bytes()
+		}
+		return id.Connect(rdmacm.Params{QPN: c.qp.QPN(), RetryCount: 7, RNRRetry: 7, PrivateData: privateData})
 	case rdmacm.ConnectResponse:
 		if err := advance(id, c.qp, verbs.StateInit, verbs.StateRTR, verbs.StateRTS); err != nil {
 			return err
@@ -190,7 +206,7 @@ func (h *holder) createQP(id *rdmacm.ID, c *conn) (err error) {
 	}
 	c.qp, err = h.device.CreateQP(verbs.QPConfig{
 		Type: verbs.RC, SendCQ: h.cq, RecvCQ: h.cq,
-		Capacity: verbs.QPCapacity{SendDepth: sendDepth, RecvDepth: 1, InlineBytes: wire.HeaderLen},
+		Capacity: verbs.QPCapacity{SendDepth: sendDepth + len(h.frames), RecvDepth: 1, InlineBytes: wire.HeaderLen},
 	})
 	return err
 }
