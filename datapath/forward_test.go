@@ -222,3 +222,14 @@ func TestARefusedDatagramIsFatal(t *testing.T) {
 	a.wantEvents(Fatal, 1)
 	a.wantTxDrops(counts{"send_failed": 1})
 }
+
+func TestAStuckDatagramQueueDoesNotStopReading(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withDatagrams)
+	a.reach(b, verbs.MTU4096, addrB)
+	a.fabric.SetWire(fake.Wire{Delay: time.Minute})
+	a.send(a.plan.datagrams+7, 100)
+	if a.run(2 * datagramPatience); a.queue.Unread() != 0 {
+		t.Errorf("%d packets are unread", a.queue.Unread())
+	}
+	a.wantTxDrops(counts{"queue_full": 7})
+}

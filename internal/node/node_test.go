@@ -174,3 +174,25 @@ func TestADeadPeerShowsAsDownWithoutTraffic(t *testing.T) {
 		}
 	}
 }
+
+func TestAnSRQSurvivesMoreCutsThanItHasBuffers(t *testing.T) {
+	r := newRig(t)
+	small := withPeers(2, 3)
+	small.ReceiveBuffers = 4
+	a, cut, bystander := r.roce(small), r.roce(withPeers(1)), r.roce(withPeers(1))
+	r.wantTraffic(a, bystander)
+	for range 3 * small.ReceiveBuffers {
+		cut.adapter.CutMidMessage()
+		cut.send(a.addr, 60000)
+		r.run(3 * time.Second)
+		cut.adapter.SetCable(true)
+		r.run(3 * time.Second)
+	}
+	r.wantTraffic(cut, a)
+	r.wantTraffic(a, bystander)
+	r.run(20 * time.Second)
+	events := &a.Stats.Events
+	if posted := a.device.Census().SRQPosted; posted != 4 || events[stats.EventBufferRecovered].Load()+events[stats.EventSRQRebuilt].Load() == 0 {
+		t.Errorf("the SRQ has %d buffers, or never lost one", posted)
+	}
+}

@@ -99,3 +99,39 @@ func TestAConfiguredPeerKeepsToItsPrefixesInDatagramsToo(t *testing.T) {
 		t.Error("a broadcast from another source is delivered")
 	}
 }
+
+// Within an InfiniBand subnet a datagram names only its LID, which ARP must have tied to a GID.
+func TestAllowCoversDatagramsWithoutAGRH(t *testing.T) {
+	r := newRig(t)
+	a, allowed, barred := r.infiniBand(), r.infiniBand(), r.infiniBand()
+	cfg := a.cfg
+	cfg.Allow = []netip.Prefix{netip.PrefixFrom(allowed.Binding.GID.GID.Addr(), 128)}
+	r.wantTraffic(a, allowed)
+	r.wantTraffic(a, barred)
+	a.Reconfigure(r.fabric.Now(), cfg)
+	for m, want := range map[*member]bool{allowed: true, barred: false} {
+		h := m.hops[a.addr]
+		m.path.SetHop(a.addr, h.peer.datapath, h.peer.way.to)
+		if got := m.reaches(a, a.addr, 100); got != want {
+			t.Errorf("from %v: delivered %t", m.addr, got)
+		}
+	}
+}
+
+func TestAnAddressThatMovesIsFollowed(t *testing.T) {
+	r := newRig(t)
+	a, old, next := r.infiniBand(), r.infiniBand(), r.infiniBand()
+	r.wantTraffic(a, old)
+	next.addr = old.addr
+	next.listenTo()
+	if r.run(3 * time.Second); !strings.Contains(old.log.String(), "duplicate address") {
+		t.Error("nobody warns of the duplicate")
+	}
+	old.addr, next.addr = overlay(20), overlay(30)
+	old.listenTo()
+	next.listenTo()
+	next.addr = overlay(2)
+	next.listenTo()
+	r.run(3 * time.Second)
+	r.wantTraffic(a, next)
+}
