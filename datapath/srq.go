@@ -1,8 +1,10 @@
 package datapath
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"ipoibd/internal/hca"
@@ -36,10 +38,11 @@ type sharedQueue struct {
 
 	// mayBeLostUpTo is lastPosted as of the latest end of a queue pair that may have lost one.
 	mayBeLostUpTo sequence
-	// blindLosses counts such ends since the latest completion: nothing shows what they took.
-	blindLosses int
-	auditAt     time.Time
-	exhausted   bool // reported, and not yet replaced
+	// seal is written at the start of each buffer as it is posted. While it is whole, no
+	// message has begun there. It is random, so that no peer can send it.
+	seal      uint64
+	auditAt   time.Time
+	exhausted bool // reported, and not yet replaced
 }
 
 type sharedBuffer struct {
@@ -48,7 +51,7 @@ type sharedBuffer struct {
 }
 
 func (q *sharedQueue) init(w *Worker, first slot, n int) {
-	*q = sharedQueue{w: w, first: first, buffers: make([]sharedBuffer, n), byQPN: map[verbs.QPN]*Conn{}}
+	*q = sharedQueue{w: w, first: first, buffers: make([]sharedBuffer, n), byQPN: map[verbs.QPN]*Conn{}, seal: rand.Uint64()}
 }
 
 // adopt makes srq the queue, in place of one that is destroyed, and all buffers ours.
@@ -57,7 +60,7 @@ func (q *sharedQueue) adopt(srq hca.SRQ) {
 	for i := range q.buffers {
 		q.takeBack(q.first + slot(i))
 	}
-	q.mayBeLostUpTo, q.blindLosses, q.auditAt, q.exhausted = 0, 0, time.Time{}, false
+	q.mayBeLostUpTo, q.auditAt, q.exhausted = 0, time.Time{}, false
 }
 
 // takeBack lists a buffer to be posted. A second completion of its last post will not match.
@@ -73,6 +76,7 @@ func (q *sharedQueue) takeBack(s slot) {
 func (q *sharedQueue) post() error {
 	chain := q.w.recvs[:0]
 	for _, s := range q.unposted {
+		binary.NativeEndian.PutUint64(q.w.path.arena.slot(s)[frameAt:], q.seal)
 		chain = append(chain, q.w.receiveRequest(tag{request: requestSharedRecv, generation: q.buffers[s-q.first].generation, slot: s}))
 	}
 	q.w.recvs = chain
@@ -98,9 +102,6 @@ func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
 		return
 	}
 	q.lastCompleted = max(q.lastCompleted, b.posted)
-	if done.Status == verbs.StatusSuccess {
-		q.blindLosses = 0
-	}
 	if c := q.byQPN[done.QPN]; c != nil {
 		c.clearedUpTo = b.posted
 		q.w.received(c, t.slot, done)
@@ -120,7 +121,6 @@ func (q *sharedQueue) detach(c *Conn, mayHaveLost bool) {
 	}
 	if mayHaveLost {
 		q.mayBeLostUpTo = q.lastPosted
-		q.blindLosses++
 	}
 	if q.mayBeLostUpTo != 0 {
 		q.auditAt = q.w.now.Add(auditPeriod)
@@ -137,7 +137,7 @@ func (q *sharedQueue) audit() {
 			unheldUpTo, laggard = c.clearedUpTo, c
 		}
 	}
-	overtaken, unknown := 0, 0
+	overtaken, begun, sealed := 0, 0, 0
 	for i, b := range q.buffers {
 		switch {
 		case b.posted == 0 || b.posted > q.mayBeLostUpTo:
@@ -146,16 +146,18 @@ func (q *sharedQueue) audit() {
 			q.takeBack(q.first + slot(i))
 		case b.posted < q.lastCompleted:
 			overtaken++
+		case binary.NativeEndian.Uint64(q.w.path.arena.slot(q.first + slot(i))[frameAt:]) != q.seal:
+			begun++
 		default:
-			unknown++
+			sealed++
 		}
 	}
 	switch outbox := &q.w.path.outbox; {
-	case overtaken+unknown == 0:
-		q.mayBeLostUpTo, q.blindLosses = 0, 0
+	case overtaken+begun+sealed == 0:
+		q.mayBeLostUpTo = 0
 	case q.exhausted:
-	case overtaken+q.blindLosses >= len(q.buffers):
-		// The queue may be empty, and then no completion would ever prove anything.
+	case overtaken+begun == len(q.buffers):
+		// The queue is empty, so no completion would ever prove anything.
 		q.exhausted = true
 		outbox.post(Event{Type: SRQExhausted, Worker: q.w.number})
 	case laggard != nil && overtaken > len(q.buffers)/4 && !laggard.isSuspect:

@@ -112,6 +112,15 @@ func TestAnSRQThatMayBeEmptyIsReplaced(t *testing.T) {
 	}
 }
 
+func TestManyCleanClosesDoNotReplaceTheSRQ(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withBuffers(4))
+	for range 8 {
+		a.connect(b, plain).in.Drain()
+	}
+	a.run(time.Second)
+	b.wantEvents(SRQExhausted, 0)
+}
+
 func TestRefusedBuffersArePostedLater(t *testing.T) {
 	a, b := pair(t, fake.Hardware, withBuffers(4))
 	a.connect(b, plain, addrB)
