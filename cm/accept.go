@@ -70,8 +70,7 @@ func (m *Manager) onRequest(ev signalling.Event) {
 		return
 	}
 
-	// A sender's successive connections must meet at one worker, to stay in order. TUN hands a
-	// flow to the worker that wrote its replies, so any offset here would keep it moving.
+	// A sender's successive connections must meet at one worker, to stay in order.
 	worker := int(theirs.QPN) % m.cfg.Workers
 	if theirs.Extended {
 		worker = int(theirs.Worker) % m.cfg.Workers
