@@ -142,13 +142,14 @@ type UDP struct {
 	Flows     int    // source ports, used in turn; 1
 	Burst     int    // packets between pauses; 1
 	Interval  time.Duration
+	Answer    bool // the receiver sends each datagram back, which makes the flows two-way
 }
 
 func (g *Guest) udpJob(kind agent.Kind, u UDP) agent.Job {
 	g.t.Helper()
 	return agent.Job{
 		Kind: kind, To: g.parse(u.To), Port: cmp.Or(u.Port, 5001), From: g.parse(u.From)[0], Interface: u.Interface,
-		Packets: u.Packets, Size: u.Size, Flows: u.Flows, Burst: u.Burst, Interval: u.Interval,
+		Packets: u.Packets, Size: u.Size, Flows: u.Flows, Burst: u.Burst, Interval: u.Interval, Answer: u.Answer,
 	}
 }
 

@@ -34,7 +34,8 @@ type Job struct {
 	Size      int          // of a UDP payload, at least MinSize
 	Flows     int          // UDP source ports
 	Interval  time.Duration
-	Burst     int // packets between two Intervals
+	Burst     int  // packets between two Intervals
+	Answer    bool // a UDP receiver sends each packet back
 }
 
 // Started names a running job.

@@ -107,6 +107,9 @@ func (j *job) receiveUDP(conn *net.UDPConn) error {
 		if err != nil {
 			return err
 		}
+		if j.Answer {
+			_, _ = conn.WriteToUDPAddrPort(buffer[:size], from) // nobody counts the answers
+		}
 		whole := size >= MinSize && binary.BigEndian.Uint32(buffer) == crc32.Checksum(buffer[4:size], crcTable)
 		sequence := binary.BigEndian.Uint32(buffer[4:])
 		j.count(func(t *Tally) {
