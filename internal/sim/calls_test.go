@@ -35,7 +35,7 @@ func (s setting) life(w *world, call fake.Call, nth int) (made [fake.CallCount]i
 	w.reach(w.flows(), 10*time.Second)
 	for range 8 {
 		w.burst()
-		m.visit()
+		m.visit(false)
 		w.pass(20 * time.Millisecond)
 	}
 	m.listenTo()

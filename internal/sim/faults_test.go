@@ -40,6 +40,12 @@ var faults = []fault{
 			m.boot()
 		}
 	}},
+	{"many deaths in mid-message", false, func(m *machine) func() {
+		for range 8 {
+			m.visit(true)
+		}
+		return nil
+	}},
 	{"SIGTERM", false, func(m *machine) func() {
 		m.terminate()
 		return m.restart
@@ -116,7 +122,7 @@ var faults = []fault{
 		return m.adapter.StopFailing
 	}},
 	{"a stranger", false, func(m *machine) func() {
-		m.visit()
+		m.visit(false)
 		return nil
 	}},
 	{"a tiny backlog", false, func(m *machine) func() {

@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"os"
 	"runtime"
 	"strconv"
@@ -10,6 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+
+	"ipoibd/internal/stats"
 )
 
 const seedVariable = "IPOIBD_SIM_SEED"
@@ -46,13 +49,51 @@ func TestSeeds(t *testing.T) {
 		}
 		return
 	}
+	var seen stats.Set
 	each(t, seeds(), func(i int) error {
 		seed := uint64(i + 1)
-		if _, err := simulate(seed, nil, storyOf(seed)); err != nil {
+		w, err := simulate(seed, nil, storyOf(seed))
+		if err != nil {
 			return fmt.Errorf("seed %d failed in %w\nreplay: %s=%d go test -run TestSeeds ./internal/sim", seed, err, seedVariable, seed)
+		}
+		for _, m := range w.machines {
+			for _, o := range m.openings {
+				add(seen.Reaps[:], o.stats.Reaps[:])
+				add(seen.Closes[:], o.stats.Closes[:])
+				add(seen.Events[:], o.stats.Events[:])
+			}
 		}
 		return nil
 	})
+	if !t.Failed() && seeds() >= 1000 {
+		checkReach(t, &seen)
+	}
+}
+
+func add(sums, counters []atomic.Uint64) {
+	for i := range sums {
+		sums[i].Add(counters[i].Load())
+	}
+}
+
+// checkReach keeps the simulation from passing because its faults have stopped biting.
+func checkReach(t *testing.T, seen *stats.Set) {
+	t.Helper()
+	counts := stats.Named[stats.Reap](seen.Reaps[:])
+	maps.Copy(counts, stats.Named[stats.Close](seen.Closes[:]))
+	for _, e := range []stats.Event{
+		stats.EventBacklogFull, stats.EventRequestDropped, stats.EventDataBeforeRTU, stats.EventDialTimeout,
+		stats.EventLastWQETimeout, stats.EventStaleCompletion, stats.EventBufferRecovered, stats.EventSRQRebuilt,
+		stats.EventPeerRestarted, stats.EventSegmented, stats.EventCMResend, stats.EventSubnetChanged,
+	} {
+		counts[e.String()] = seen.Events[e].Load()
+	}
+	t.Log(counts)
+	for name, n := range counts {
+		if n == 0 {
+			t.Errorf("no seed led to %q", name)
+		}
+	}
 }
 
 func TestASeedRepeats(t *testing.T) {

@@ -125,7 +125,7 @@ func (w *world) calm() {
 		stops = append(stops, func() { m.adapter.SetFlushDelay(0) })
 	}
 	if m := pick(w, w.machines...); w.chance(0.3) {
-		stops = append(stops, w.every(2*time.Second, m.visit))
+		stops = append(stops, w.every(2*time.Second, func() { m.visit(false) }))
 	}
 	w.pass(3 * maxIdleTimeout)
 	for _, stop := range stops {

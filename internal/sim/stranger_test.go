@@ -32,6 +32,7 @@ type stranger struct {
 	memory    hca.Memory
 	signaller signalling.Signaller
 	qp        hca.QP
+	doomed    bool
 }
 
 func must[T any](v T, err error) T {
@@ -41,13 +42,13 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// visit has a new stranger call on m.
-func (m *machine) visit() {
+// visit has a new stranger call on m. A doomed one dies in the middle of a message.
+func (m *machine) visit(doomed bool) {
 	if m.opening == nil {
 		return
 	}
 	m.strangers++
-	s := &stranger{world: m.world, adapter: m.fabric.AddAdapter(fake.AdapterConfig{
+	s := &stranger{world: m.world, doomed: doomed, adapter: m.fabric.AddAdapter(fake.AdapterConfig{
 		Addr: address(strangerPrefix, m.strangers), InfiniBand: m.link.infiniBand, MTU: m.link.mtu,
 	})}
 	s.device = s.adapter.Open()
@@ -97,7 +98,7 @@ func (s *stranger) frames(half, longest int) (sends []verbs.Send) {
 			wire.PutExtensionHeader(buf, wire.Kind(s.rng.IntN(6)))
 			wire.PutRecordHeader(buf[wire.HeaderLen:], s.rng.IntN(n+1))
 		}
-		if i == garbageFrames-1 && s.chance(0.5) {
+		if i == garbageFrames-1 && (s.doomed || s.chance(0.5)) {
 			n = longest
 		}
 		sends = append(sends, verbs.Send{Buf: buf[:n], LKey: s.memory.LKey()})
@@ -140,7 +141,7 @@ func (s *stranger) poll() {
 		if s.chance(0.7) {
 			_ = s.signaller.Establish(event.ID)
 		}
-		if s.chance(0.3) {
+		if s.doomed || s.chance(0.3) {
 			s.adapter.CutMidMessage()
 		}
 		must(s.qp.PostSend(s.frames(1, oversized)))
