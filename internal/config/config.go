@@ -56,6 +56,7 @@ type Config struct {
 	Netns          string
 	Device         string // empty: chosen by the daemon
 	DevicePort     uint8  // zero: chosen by the daemon
+	RepairRXE      bool
 	WaitDevice     bool
 	CM             CM
 	Listen         netip.AddrPort // an invalid Addr means any
@@ -101,6 +102,7 @@ func Default() Config {
 		RNRRetryCount:  7,
 		AckTimeout:     16,
 		StallTimeout:   3 * time.Second,
+		RepairRXE:      true,
 		Offload:        true,
 		Batch:          true,
 		LogFormat:      "text",

@@ -54,6 +54,8 @@ var settings = []setting{
 		value{set: setDevice, show: showDevice, zero: "auto"}},
 	{"wait-device", "", "wait for a missing RDMA device instead of failing", false,
 		boolean(func(c *Config) *bool { return &c.WaitDevice })},
+	{"repair-rxe", "", "make a SoftRoCE device anew that its link going down left unable to connect, if nothing else uses it", false,
+		boolean(func(c *Config) *bool { return &c.RepairRXE })},
 	{"cm", "MODE", "who sets up connections: librdmacm, or the daemon itself, as Linux's ib_ipoib needs", false,
 		keyword(func(c *Config) *CM { return &c.CM }, RDMACM, Native)},
 	{"listen", "ADDR[:PORT]", "underlay address and port of rdmacm", false,

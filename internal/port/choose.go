@@ -213,7 +213,7 @@ func (c candidate) firstReady(entries []verbs.GIDEntry, addresses []address, non
 }
 
 func stillTentative(ip netip.Addr, c candidate) error {
-	return absent("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
+	return down("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the

@@ -81,7 +81,7 @@ func TestChoose(t *testing.T) {
 		"no such P_Key":        {func(w *world) { w.native(); w.PKey = 0x8003 }, "P_Key 0x8003", ErrAbsent},
 		"empty P_Key":          {func(w *world) { w.native(); w.PKey = 0x8000 }, "P_Key 0x8000", ErrAbsent},
 		"no IPv6":              {func(w *world) { w.addresses = w.addresses[1:2] }, "enable IPv6", ErrAbsent},
-		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", ErrAbsent},
+		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", ErrDown},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld()

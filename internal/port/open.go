@@ -28,11 +28,12 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 		return nil, hca.Binding{}, err
 	}
 	opened := map[string]*verbs.Device{}
-	defer func() {
+	closeAll := func() {
 		for _, dev := range opened {
 			_ = dev.Close() // it was only queried
 		}
-	}()
+	}
+	defer closeAll()
 	var ports []candidate
 	var unusable error // why some device could not be looked at
 	for _, info := range infos {
@@ -59,6 +60,10 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 	}
 	if err != nil {
 		return nil, hca.Binding{}, err
+	}
+	if chosen.device.SoftRoCE && isDeaf(chosen.device.Name) {
+		closeAll()
+		return nil, hca.Binding{}, revive(chosen.device.Name, binding.GID.Ifindex, cfg.RepairRXE)
 	}
 	dev, err := adapt(opened[chosen.device.Name], chosen.number)
 	if err != nil {

@@ -1,0 +1,87 @@
+package port
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// Recent kernels put every queue pair of a SoftRoCE device in error when its network
+// interface is taken down. That includes the kernel's own queue pair 1, which carries all CM
+// messages and which nothing restarts: the port turns active again, but nobody can connect
+// until the device is made anew.
+
+// isDeaf reports whether a device's queue pair 1 is in error. If the kernel does not say, it is not.
+func isDeaf(device string) bool {
+	// From rdma_netlink.h and ib_user_verbs.h.
+	const getQPs, qpTable, qpNumber, qpState, stateError = 10, 19, 21, 27, 6
+	link, err := netlink.RdmaLinkByName(device)
+	if err != nil {
+		return false
+	}
+	request := nl.NewNetlinkRequest(nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT|getQPs, unix.NLM_F_ACK|unix.NLM_F_DUMP)
+	request.AddData(nl.NewRtAttr(nl.RDMA_NLDEV_ATTR_DEV_INDEX, nl.Uint32Attr(link.Attrs.Index)))
+	answers, _ := request.Execute(unix.NETLINK_RDMA, 0)
+	for _, answer := range answers {
+		entries, _ := nl.ParseRouteAttr(attribute(answer, qpTable))
+		for _, qp := range entries {
+			if number := attribute(qp.Value, qpNumber); len(number) == 4 && binary.NativeEndian.Uint32(number) == 1 {
+				return slices.Equal(attribute(qp.Value, qpState), []byte{stateError})
+			}
+		}
+	}
+	return false
+}
+
+func attribute(attributes []byte, kind uint16) []byte {
+	parsed, _ := nl.ParseRouteAttr(attributes)
+	for _, a := range parsed {
+		if a.Attr.Type&nl.NLA_TYPE_MASK == kind {
+			return a.Value
+		}
+	}
+	return nil
+}
+
+// revive makes a deaf device anew, if that is allowed and nobody uses it. It always returns an
+// error that says how things stand: the port has to be opened again in any case.
+func revive(device string, ifindex int, allowed bool) error {
+	netdev, err := netlink.LinkByIndex(ifindex)
+	if err != nil {
+		return absent("the network interface of %s is gone: check `ip link`", device)
+	}
+	name := netdev.Attrs().Name
+	byHand := func(why string) error {
+		return down("SoftRoCE device %s makes no connections since %s was taken down, and %s: "+
+			"run `rdma link delete %[1]s; rdma link add %[1]s type rxe netdev %[2]s`", device, name, why)
+	}
+	switch {
+	case !allowed:
+		return byHand("--repair-rxe is off")
+	case isInUse(device):
+		return byHand("other programs have it open")
+	}
+	if err = netlink.RdmaLinkDel(device); err == nil {
+		err = netlink.RdmaLinkAdd(device, "rxe", name)
+	}
+	if err != nil {
+		return byHand(fmt.Sprintf("making it anew failed (%v)", err))
+	}
+	return down("SoftRoCE device %s made no connections since %s was taken down, so it was made anew", device, name)
+}
+
+// isInUse reports whether a device may have any user besides the kernel's queue pair 1.
+// Contexts do not tell, since librdmacm keeps one of ours until the device is deleted.
+func isInUse(device string) bool {
+	devices, _ := netlink.RdmaResourceList()
+	i := slices.IndexFunc(devices, func(d *netlink.RdmaResource) bool { return d.Name == device })
+	if i < 0 {
+		return true
+	}
+	held := devices[i].RdmaResourceSummaryEntries
+	return held["qp"] > 1 || held["cm_id"] > 0 || held["pd"] > 1
+}
