@@ -159,6 +159,16 @@ func TestPacketsWaitForTheirGateway(t *testing.T) {
 	a.wantTxDrops(counts{"unresolved": 1})
 }
 
+func TestALostHopTakesThePacketsThatWaitForItsConnection(t *testing.T) {
+	a, _ := pair(t, fake.Hardware, withDatagrams)
+	a.SetHop(addrB, a.NewPeer(0, false), nil)
+	a.queue.Send(udp(addrA, addrB, 100))
+	a.settle()
+	a.ClearHop(addrB, stats.DropUnresolved)
+	a.settle()
+	a.wantTxDrops(counts{"unresolved": 1})
+}
+
 func TestUnresolvedHopsAreBounded(t *testing.T) {
 	a, _ := pair(t, fake.Hardware, withDatagrams)
 	for i, addr := 0, addrB6; i < maxUnresolved+3; i, addr = i+1, addr.Next() {

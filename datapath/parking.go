@@ -117,7 +117,13 @@ func (w *Worker) setHop(addr netip.Addr, to hop) {
 }
 
 func (w *Worker) clearHop(addr netip.Addr, reason stats.Drop) {
+	old := w.hops[addr]
 	delete(w.hops, addr)
+	if old.peer != nil {
+		// What waits for a connection would otherwise fall behind packets that come after it.
+		l := &old.peer.lanes[w.number]
+		w.replay(&l.parked, l)
+	}
 	if place := w.unresolved[addr]; place != nil {
 		delete(w.unresolved, addr)
 		w.dropParked(place, reason)
