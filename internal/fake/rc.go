@@ -14,16 +14,13 @@ const (
 	longCopy = 4096
 )
 
-// What SoftRoCE reports of a message that is too long, where others name the cause.
-const (
-	statusLocalOperation  verbs.Status = 2
-	statusRemoteOperation verbs.Status = 11
-)
+const statusRemoteOperation verbs.Status = 11
 
 // tooLongStatuses returns how the receive and the send of an oversized message fail.
+// SoftRoCE does not name the cause.
 func (p *Personality) tooLongStatuses() (receive, send verbs.Status) {
 	if p.SoftRoCE {
-		return statusLocalOperation, statusRemoteOperation
+		return verbs.StatusLocalOperation, statusRemoteOperation
 	}
 	return verbs.StatusLocalLength, verbs.StatusRemoteInvalid
 }

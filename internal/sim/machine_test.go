@@ -117,11 +117,16 @@ func (m *machine) open() {
 		run:      o.step,
 	})
 	for i, worker := range o.node.Workers() {
-		busy, channel := false, o.device.Channels()[i]
+		busy, exited, channel := false, false, o.device.Channels()[i]
+		hasInput := func() bool { return o.queues[i].Unread() > 0 || channel.Readable() }
 		m.spawn(&thread{
-			readable: func() bool { return busy || o.queues[i].Unread() > 0 || channel.Readable() },
+			readable: func() bool { return !exited && (busy || hasInput()) },
 			deadline: worker.Deadline,
-			run:      func(now time.Time) { busy = worker.Turn(now) },
+			run: func(now time.Time) {
+				busy = worker.Turn(now)
+				// Only a worker that met a fatal error leaves input with no plan to come back.
+				exited = !busy && hasInput() && worker.Deadline().IsZero()
+			},
 		})
 	}
 }

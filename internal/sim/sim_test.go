@@ -18,7 +18,7 @@ import (
 const seedVariable = "IPOIBD_SIM_SEED"
 
 // maxFailures is how many seeds are reported before the rest are given up.
-const maxFailures = 40
+const maxFailures = 3
 
 // each calls run with 0 to n-1, on every core, until too many have failed.
 func each(t *testing.T, n int, run func(i int) error) {

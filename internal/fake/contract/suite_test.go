@@ -227,7 +227,7 @@ func oversizedSend(r *rig) {
 	r.send(a, r.request(3, 101, false), r.request(4, 1, false))
 	local, remote := verbs.StatusLocalLength, verbs.StatusRemoteInvalid
 	if r.is.SoftRoCE {
-		local, remote = 2, 11 // a local and a remote operation error
+		local, remote = verbs.StatusLocalOperation, 11 // a remote operation error
 	}
 	r.expect(b, 1, local)
 	r.expect(a, 3, remote)
