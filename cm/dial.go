@@ -239,6 +239,9 @@ func explainReject(ev signalling.Event) (stats.Reject, error) {
 			return r.class, errors.New("refused: " + r.toDialler)
 		}
 	}
+	if ev.Reason == signalling.RejectConsumer {
+		return stats.RejectOther, errors.New("refused with no reason given: the peer is stopping, or is not ipoibd")
+	}
 	return stats.RejectOther, fmt.Errorf("refused with REJ reason %d", ev.Reason)
 }
 
