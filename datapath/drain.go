@@ -87,8 +87,8 @@ func (w *Worker) postFallbackMarker(c *Conn) {
 	}
 }
 
-// openDrainQP makes a queue pair that stays in error and flushes whatever is posted to it.
-// It passes through INIT because some adapters refuse RESET to ERR.
+// openDrainQP makes a queue pair that stays in error and flushes whatever is posted to it, until
+// nothing is left to drain. It passes through INIT because some adapters refuse RESET to ERR.
 func (w *Worker) openDrainQP() error {
 	qp, err := w.path.cfg.Device.CreateQP(hca.QPConfig{
 		Type: verbs.RC, SendCQ: w.recv.cq, RecvCQ: w.recv.cq,
@@ -159,6 +159,9 @@ func (w *Worker) destroy(c *Conn, how stats.Reap) {
 		w.shared.detach(c, unproven || w.path.cfg.Device.Attr().SoftRoCE)
 	default:
 		w.releaseRing(c)
+	}
+	if len(w.dying) == 0 && w.drainQP != nil && w.drainQP.Close() == nil {
+		w.drainQP = nil
 	}
 	w.stats.Reaps[how].Add(1)
 	if !c.drainBegan.IsZero() {
