@@ -11,10 +11,11 @@ type AH struct {
 
 // CreateAH makes an address handle. On RoCE the kernel first resolves the destination's
 // Ethernet address, which blocks for up to a second if nobody answers.
+// Other goroutines' calls go on meanwhile, except the device's Close.
 func (d *Device) CreateAH(to AddressVector) (*AH, error) {
 	const op = "ibv_create_ah"
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.lifetime.RLock()
+	defer d.lifetime.RUnlock()
 	if d.context == nil {
 		return nil, errClosed(op)
 	}
@@ -23,6 +24,8 @@ func (d *Device) CreateAH(to AddressVector) (*AH, error) {
 	if ah == nil {
 		return nil, failed(op, errno)
 	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	a := &AH{ah: ah}
 	a.handle = d.handle.adoptLocked(kindAH, func() error {
 		a.ah = nil

@@ -75,6 +75,9 @@ type Device struct {
 	attr    DeviceAttr
 	eventFD int
 
+	// lifetime holds Close back during a call that may block, and so cannot hold mu.
+	lifetime sync.RWMutex
+
 	nextVector C.int
 
 	sysfsPath string
@@ -150,7 +153,11 @@ func (d *Device) destroy() (err error) {
 }
 
 // Close closes every object made from the device, and then the device.
-func (d *Device) Close() error { return d.handle.close() }
+func (d *Device) Close() error {
+	d.lifetime.Lock()
+	defer d.lifetime.Unlock()
+	return d.handle.close()
+}
 
 // Attr returns what the device reported when it was opened.
 func (d *Device) Attr() DeviceAttr { return d.attr }

@@ -84,7 +84,7 @@ func (d *daemon) openNode(now time.Time) error {
 		queues = append(queues, q)
 	}
 	f := &d.fabric
-	f.port = p
+	f.port, p.wake = p, d.wake.ring
 	f.node, err = node.New(now, d.config, node.Parts{
 		Device:            p.device,
 		Binding:           p.binding,

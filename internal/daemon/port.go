@@ -31,6 +31,7 @@ type rdmaPort struct {
 	listen func(udQPN verbs.QPN) (signalling.Signaller, error)
 	fds    []int       // the node has work when one of them turns readable
 	owned  []io.Closer // in order of opening
+	wake   func()      // asks for a step of the node; set before the first
 }
 
 func newRDMAPort(device hca.Device, binding hca.Binding) *rdmaPort {
@@ -120,9 +121,19 @@ func (p *rdmaPort) openRoCE(cfg config.Config) error {
 	if err != nil {
 		return err
 	}
-	p.subnet = subnet.NewRoCE(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
+	roce := subnet.NewRoCE(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
+	p.subnet = subnet.WithLookups(roce, p.lookUp, func() { p.wake() })
 	p.owned = append(p.owned, groups, p.subnet)
 	return nil
+}
+
+// lookUp has the kernel find and remember the Ethernet address of a RoCE port.
+func (p *rdmaPort) lookUp(to verbs.AddressVector) error {
+	ah, err := p.device.CreateAH(to)
+	if err != nil {
+		return err
+	}
+	return ah.Close()
 }
 
 // trafficClass puts the DSCP above the two ECN bits.

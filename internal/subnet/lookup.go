@@ -1,0 +1,87 @@
+package subnet
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"ipoibd/verbs"
+)
+
+// maxLookups bounds the ports being looked up at once. Each takes a thread; the others wait in line.
+const maxLookups = 64
+
+// lookups holds back the paths of a Service until their ports have been looked up.
+type lookups struct {
+	Service
+	lookUp func(verbs.AddressVector) error
+	wake   func()
+
+	line    []Event
+	running int
+	done    chan lookup
+	resets  int
+	group   sync.WaitGroup
+}
+
+type lookup struct {
+	answer Event
+	resets int // when it began
+}
+
+// WithLookups answers a request for a path only after lookUp has run for it, on another goroutine,
+// which then calls wake. On RoCE, making an address handle or connecting a queue pair blocks for a
+// second unless the kernel knows the port's Ethernet address: lookUp does that waiting instead.
+// Close waits for the look-ups in progress.
+func WithLookups(s Service, lookUp func(verbs.AddressVector) error, wake func()) Service {
+	return &lookups{Service: s, lookUp: lookUp, wake: wake, done: make(chan lookup, maxLookups)}
+}
+
+func (l *lookups) Poll(now time.Time) (Event, bool) {
+	for {
+		ev, ok := l.Service.Poll(now)
+		if !ok {
+			break
+		}
+		if ev.Type != PathAnswered || ev.Err != nil {
+			return ev, true
+		}
+		l.line = append(l.line, ev)
+	}
+	for {
+		for ; len(l.line) > 0 && l.running < maxLookups; l.line = l.line[1:] {
+			l.start(lookup{l.line[0], l.resets})
+		}
+		select {
+		case finished := <-l.done:
+			l.running--
+			if finished.resets == l.resets {
+				return finished.answer, true
+			}
+		default:
+			return Event{}, false
+		}
+	}
+}
+
+func (l *lookups) start(job lookup) {
+	l.running++
+	l.group.Go(func() {
+		if err := l.lookUp(job.answer.Path.Vector); err != nil {
+			job.answer.Err = fmt.Errorf("the Ethernet address of %v was not found: %w", job.answer.GID.Addr(), err)
+		}
+		l.done <- job
+		l.wake()
+	})
+}
+
+func (l *lookups) Reset(port verbs.PortAttr) {
+	l.line = nil
+	l.resets++
+	l.Service.Reset(port)
+}
+
+func (l *lookups) Close() error {
+	l.group.Wait()
+	return l.Service.Close()
+}
