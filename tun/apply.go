@@ -9,6 +9,8 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
 )
 
 // exclusive makes a request fail where it would replace something.
@@ -35,7 +37,22 @@ func (o Observation) Lacks(s Settings) string {
 	if missing, _ := difference(o.routes, s.Routes); len(missing) > 0 {
 		return fmt.Sprintf("the route to %s is missing", missing[0])
 	}
+	for _, subnet := range s.subnets() {
+		if !slices.ContainsFunc(o.Routes, func(r host.Route) bool { return r.Destination == subnet }) {
+			return fmt.Sprintf("the route to %s is missing", subnet)
+		}
+	}
 	return ""
+}
+
+// subnets returns the destinations for which the kernel makes routes as the addresses are added.
+func (s Settings) subnets() (subnets []netip.Prefix) {
+	for _, address := range s.Addresses {
+		if subnet := address.Masked(); !subnet.IsSingleIP() && !subnet.Addr().IsUnspecified() {
+			subnets = append(subnets, subnet)
+		}
+	}
+	return subnets
 }
 
 // Apply is Converge, but all or nothing: after a failure it puts back what was there.
@@ -83,7 +100,7 @@ func (d *Device) converge(s Settings, up bool) error {
 	if stateErr := setState(link); stateErr != nil {
 		return d.failed("set the state of", stateErr)
 	}
-	err = cmp.Or(err, d.convergeAddresses(s.Addresses), d.convergeRoutes(s.Routes))
+	err = cmp.Or(err, d.convergeAddresses(s.Addresses), d.convergeRoutes(s))
 	if err == nil && s.MTU < link.Attrs().MTU {
 		err = setMTU()
 	}
@@ -115,12 +132,17 @@ func (d *Device) convergeAddresses(wanted []netip.Prefix) error {
 		d.change("remove address %s from", d.rt.addressRequest, unix.RTM_DELADDR, 0, late))
 }
 
-func (d *Device) convergeRoutes(wanted []netip.Prefix) error {
+func (d *Device) convergeRoutes(s Settings) error {
 	routes, err := d.readRoutes()
 	if err != nil {
 		return err
 	}
-	missing, surplus := difference(mainTable(routes), wanted)
+	// The kernel does not make a subnet's route again once it is flushed, so one of ours stands in.
+	// Any table counts, since a VRF takes those routes into its own.
+	flushed := slices.DeleteFunc(s.subnets(), func(subnet netip.Prefix) bool {
+		return slices.ContainsFunc(routes, func(r route) bool { return r.destination == subnet && !r.marked })
+	})
+	missing, surplus := difference(mainTable(routes), slices.Concat(s.Routes, flushed))
 	return cmp.Or(
 		d.change("add a route to %s on", d.rt.routeRequest, unix.RTM_NEWROUTE, exclusive, missing),
 		d.change("remove the route to %s from", d.rt.routeRequest, unix.RTM_DELROUTE, 0, surplus))

@@ -88,6 +88,7 @@ func TestConvergeRepairsWhatLacksReports(t *testing.T) {
 		"link set test0 mtu 1000":                "MTU is 1000",
 		"address flush dev test0":                "address 198.51.100.1/24",
 		"route delete 2001:db8:1::/48 dev test0": "route to 2001:db8:1::/48",
+		"route delete 198.51.100.0/24 dev test0": "route to 198.51.100.0/24",
 	} {
 		ip(t, damage)
 		if got := observe(t, d).Lacks(usual()); !strings.Contains(got, want) {
