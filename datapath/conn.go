@@ -64,7 +64,7 @@ const (
 	awaitingMarker
 	awaitingDrainQP
 	awaitingFlush
-	destroying // only if destroying failed and is to be tried again
+	destroying // it cannot be drained, or destroying failed and is to be tried again
 	gone
 )
 

@@ -40,7 +40,7 @@ func (w *Worker) drain(c *Conn) {
 	w.dying = append(w.dying, c)
 	switch err := c.qp.Modify(verbs.QPAttr{State: verbs.StateError}); {
 	case err != nil:
-		w.destroy(c, stats.ReapForced)
+		w.await(c, destroying, 0)
 	case c.direction == inbound && w.path.plan.SRQ:
 		w.await(c, awaitingLastWQE, lastWQETimeout)
 		if c.sawLastWQE {
@@ -118,7 +118,18 @@ func (w *Worker) markerCompleted(t tag) {
 	}
 }
 
+// catchUp handles the receives that have completed so far. It comes before a queue pair is
+// destroyed undrained, because some adapters take its completions away with it.
+func (w *Worker) catchUp() {
+	for left := w.path.plan.recvCQSize(); left > 0 && w.pollReceives() == pollBatch; {
+		left -= pollBatch
+	}
+}
+
 func (w *Worker) expireDrains() {
+	if slices.ContainsFunc(w.dying, func(c *Conn) bool { return c.phase > awaitingMarker && !w.now.Before(c.deadline) }) {
+		w.catchUp()
+	}
 	for i := len(w.dying) - 1; i >= 0; i-- { // backwards, as destroy removes its entry
 		c := w.dying[i]
 		if w.now.Before(c.deadline) {
