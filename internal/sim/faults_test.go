@@ -65,6 +65,21 @@ var faults = []fault{
 		}
 	}},
 	{"SIGSTOP", false, func(m *machine) func() { return m.freeze(m.threads...) }},
+	{"SIGSTOP under a flood", false, func(m *machine) func() {
+		back := m.flowFrom(m)
+		f := flow{from: back.to, to: m}
+		stop, thaw, mended := m.every(20*time.Millisecond, func() { m.send(f, leastSize, 1) }), func() {}, false
+		m.fabric.After(50*time.Millisecond, func() { // by when it is connected
+			if !mended {
+				thaw = m.freeze(m.threads...)
+			}
+		})
+		return func() {
+			mended = true
+			stop()
+			thaw()
+		}
+	}},
 	{"a starved thread", false, func(m *machine) func() {
 		if len(m.threads) == 0 {
 			return nil

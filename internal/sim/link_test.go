@@ -77,6 +77,7 @@ func (w *world) addMachine(is fake.Personality) *machine {
 	cfg.MTU = pick(w, 65520, 65520, 65520, 9000, 1500)
 	cfg.IdleTimeout = pick(w, 400*time.Millisecond, time.Second, maxIdleTimeout)
 	cfg.Keepalive = pick(w, 200*time.Millisecond, time.Second, 5*time.Second)
+	cfg.StallTimeout = pick(w, 500*time.Millisecond, cfg.StallTimeout)
 	if w.chance(0.3) {
 		m.lockLimit = 24 << 20
 	}

@@ -120,8 +120,8 @@ func (w *world) calm() {
 			}
 		}))
 	}
-	if m := pick(w, w.machines...); w.chance(0.5) {
-		m.adapter.SetFlushDelay(700 * time.Millisecond)
+	for _, m := range w.machines {
+		m.adapter.SetFlushDelay(pick(w, 0, 500*time.Millisecond, 900*time.Millisecond))
 		stops = append(stops, func() { m.adapter.SetFlushDelay(0) })
 	}
 	if m := pick(w, w.machines...); w.chance(0.3) {
@@ -189,8 +189,7 @@ func (m *machine) checkBaseline() {
 	if link.ReceiveMode == "srq" {
 		posted = link.Buffers.ReceiveTotal
 	}
-	// Each worker may keep a drain queue pair.
-	if census := o.device.Census(); census.RCQPs > m.cfg.Workers || o.signaller.Held() > 0 || len(problems) > 0 ||
+	if census := o.device.Census(); census.RCQPs > 0 || o.signaller.Held() > 0 || len(problems) > 0 ||
 		link.Buffers.SendInUse > 0 || link.Buffers.ReceivePosted != posted {
 		m.failf("%v is not at its baseline: %+v, %d signalling IDs, %+v, %q", m, census, o.signaller.Held(), link.Buffers, problems)
 	}
