@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/stats"
+	"ipoibd/internal/status"
 )
 
 const (
@@ -157,6 +158,9 @@ func (m *Manager) expire() {
 			m.abort(c, stats.CloseStalled)
 		case disconnecting:
 			m.drain(c)
+			if c.awaitsSign && c.peer.state != status.PeerUp {
+				m.markDown(c.peer, errors.New("its probes stopped, and it did not answer our disconnect"))
+			}
 		}
 	}
 	m.timed = slices.DeleteFunc(m.timed, func(c *conn) bool {

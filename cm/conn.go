@@ -46,8 +46,9 @@ type conn struct {
 	isTimed  bool      // in Manager.timed
 	began    time.Time
 
-	checkOnly bool // dialled only to learn whether the peer is there
-	peerLeft  bool // the peer has sent its DREQ or DREP
+	checkOnly  bool // dialled only to learn whether the peer is there
+	awaitsSign bool // closed to learn that
+	peerLeft   bool // the peer has sent its DREQ or DREP
 
 	// The queue pair's activity counts, and when a sweep last saw each move.
 	used, heard         uint64

@@ -80,7 +80,12 @@ func (m *Manager) probe(unheard []*conn, budget int) {
 		case m.now.Sub(c.lastHeard) < silence:
 		case p.isDown:
 			m.abort(c, stats.CloseError)
-		case p.dialled && !m.now.Before(p.checkAt) && p.established(outbound) == 0:
+		case !p.dialled:
+			// We cannot dial it, but a DREQ asks as well, and loses nothing if it is there.
+			budget--
+			c.awaitsSign = true
+			m.close(c, stats.CloseIdle)
+		case !m.now.Before(p.checkAt) && p.established(outbound) == 0:
 			// We only receive from this peer, so nothing else would show that it died.
 			budget--
 			p.checkAt = m.now.Add(silence)

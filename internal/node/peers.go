@@ -11,6 +11,7 @@ import (
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/neighbour"
 	"ipoibd/internal/signalling"
+	"ipoibd/internal/status"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )
@@ -189,7 +190,10 @@ func (n *Node) collectPeers() time.Time {
 	var next time.Time
 	n.peers.learned = slices.DeleteFunc(n.peers.learned, func(p *peer) bool {
 		if deadline.Due(p.forgetAt, n.now) {
-			if n.conns.Peer(p.id).Connections == 0 {
+			info := n.conns.Peer(p.id)
+			diedLately := info.State == status.PeerDown && len(p.addrs) == 0 && info.Terms.MTU != 0 &&
+				n.now.Sub(info.Since) < downGrace
+			if info.Connections == 0 && !diedLately {
 				n.forgetLearned(p)
 				return true
 			}

@@ -8,6 +8,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/status"
 )
 
 func TestReloadTouchesOnlyThePeersThatChanged(t *testing.T) {
@@ -134,4 +135,32 @@ func TestAnAddressThatMovesIsFollowed(t *testing.T) {
 	next.listenTo()
 	r.run(3 * time.Second)
 	r.wantTraffic(a, next)
+}
+
+func TestADeadPeerThatWeCannotDialShowsAsDown(t *testing.T) {
+	r := newRig(t)
+	listening := withPeers()
+	listening.Allow = []netip.Prefix{netip.PrefixFrom(underlay(0), 24)}
+	a, b := r.roce(listening), r.roce(withPeers(1))
+	if !b.reaches(a, a.addr, 100) {
+		t.Fatal("no traffic")
+	}
+	want := func(state status.PeerState) {
+		t.Helper()
+		if link, _ := a.status(); len(link.Peers) != 1 || link.Peers[0].State != state {
+			t.Fatalf("it is not %s: %+v", state, link.Peers)
+		}
+	}
+	if r.run(time.Minute); a.closes() != 0 {
+		t.Error("a living peer lost its connection")
+	}
+	want(status.PeerUp)
+	b.adapter.SetCable(false)
+	r.run(20 * time.Second)
+	want(status.PeerDown)
+	r.run(time.Minute)
+	want(status.PeerDown)
+	if r.run(downGrace); len(a.peers.learned) != 0 || a.device.Census().RCQPs != 0 {
+		t.Errorf("%d peers and %+v are left", len(a.peers.learned), a.device.Census())
+	}
 }
