@@ -306,6 +306,11 @@ func (n link) Resolved(ip netip.Addr, found neighbour.Neighbour) {
 		p.addrs = append(p.addrs, ip)
 	}
 	h.lost = false
+	for _, addr := range slices.Clone(p.addrs) {
+		if n.hops[addr].lost { // the table has forgotten it, so nothing else would take it away
+			n.unlinkHop(addr)
+		}
+	}
 	switch {
 	case p.way.to == nil:
 		n.findPath(p)
