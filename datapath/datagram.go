@@ -51,6 +51,7 @@ type datagrams struct {
 	destinations      []*Destination // whose address handle exists
 	closing           int            // how many of those are closed
 	stuck             bool           // waiting for room has proved useless
+	failed            bool           // Fatal has been reported
 	done              [datagramChain]verbs.Completion
 }
 
@@ -232,7 +233,8 @@ func (d *datagrams) collect() {
 // fail gives up on the queue pair, which sends nothing more after an error.
 func (d *datagrams) fail(lost int, cause error) {
 	d.path.cfg.Stats.TxDrops[stats.DropSendFailed].Add(uint64(lost))
-	if d.path.outbox.reserve() {
+	if !d.failed {
+		d.failed = true
 		d.path.outbox.post(Event{Type: Fatal, Err: fmt.Errorf("sending a datagram: %w", cause)})
 	}
 }

@@ -233,6 +233,18 @@ func TestARefusedDatagramIsFatal(t *testing.T) {
 	a.wantTxDrops(counts{"send_failed": 1})
 }
 
+func TestAFloodOfControlFramesHidesNoFailure(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withDatagrams)
+	to := a.reach(b, verbs.MTU4096)
+	for a.outbox.reserve() {
+		continue
+	}
+	a.adapter.Fail(fake.CallPostSendTo, 1)
+	a.SendDatagram(to, wire.TypeARP, []byte{1})
+	a.settle()
+	a.wantEvents(Fatal, 1)
+}
+
 func TestAStuckDatagramQueueDoesNotStopReading(t *testing.T) {
 	a, b := pair(t, fake.Hardware, withDatagrams)
 	a.reach(b, verbs.MTU4096, addrB)
