@@ -13,7 +13,7 @@ LAB_PKGS = $(shell go list -e -tags lab -f '{{.Dir}}' $(PKGS) | while read -r di
 	grep -qsE '^//go:build.*\blab\b' "$$dir"/*_test.go && echo "'$$dir'"; done)
 LAB_TIMEOUT := 40m
 
-.PHONY: build demo test test-host test-lab soak lint vet bench fuzz setup headers clean help
+.PHONY: build demo test test-host test-lab soak lint vet bench bench-host fuzz setup headers clean help
 .NOTPARALLEL:
 
 build: headers ## Build bin/ipoibd
@@ -47,6 +47,9 @@ vet: headers ## Run go vet
 
 bench: headers ## Compare with Linux's ib_ipoib; BENCHFLAGS=-h lists the options
 	@go run ./internal/lab/cmd/bench $(BENCHFLAGS)
+
+bench-host: headers ## Compare the worker loop with a bare TUN relay, without guests; takes BENCHFLAGS
+	@go run ./internal/lab/cmd/hostbench $(BENCHFLAGS)
 
 fuzz: headers ## Run each fuzz target for FUZZTIME
 	@set -e; for package in $$(go list $(PKGS)); do \

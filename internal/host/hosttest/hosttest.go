@@ -18,13 +18,16 @@ const insideVariable = "IPOIBD_TEST_NAMESPACE"
 
 // Main runs the tests in new network and mount namespaces with an empty /run, and returns
 // their exit code. Any user but root gets a user namespace as well.
-func Main(m *testing.M) int {
+func Main(m *testing.M) int { return Isolate(m.Run) }
+
+// Isolate is Main for any program: it starts this one again in the namespaces, to call run.
+func Isolate(run func() int) int {
 	if os.Getenv(insideVariable) != "" {
 		if err := syscall.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
 			fmt.Fprintln(os.Stderr, "mount a private /run:", err)
 			return 1
 		}
-		return m.Run()
+		return run()
 	}
 	runtime.LockOSThread() // Pdeathsig follows the thread
 	child := exec.CommandContext(context.Background(), "/proc/self/exe", os.Args[1:]...)

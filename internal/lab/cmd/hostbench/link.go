@@ -1,0 +1,126 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"time"
+
+	"github.com/vishvananda/netns"
+
+	"ipoibd/tun"
+)
+
+const (
+	farNamespace = "far"
+	chunkSize    = 128 << 10 // as iperf3 writes
+	dialTimeout  = 5 * time.Second
+)
+
+var addresses = [2]netip.Addr{netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("198.51.100.2")}
+
+// link is two interfaces with nothing between them. The second is in a namespace of its own,
+// with a listener.
+type link struct {
+	devices  []*tun.Device
+	listener net.Listener
+}
+
+func openLink(mtu int) (*link, error) {
+	l := &link{}
+	listening := make(chan error)
+	go func() { listening <- l.listenFar() }()
+	if err := <-listening; err != nil {
+		return nil, err
+	}
+	for i, namespace := range []string{"", farNamespace} {
+		device, err := tun.Open(tun.Config{Name: "ipoib0", Netns: namespace, Queues: 1, Offload: true})
+		if err == nil {
+			l.devices = append(l.devices, device)
+			settings := tun.Settings{MTU: mtu, Addresses: []netip.Prefix{netip.PrefixFrom(addresses[i], 24)}}
+			err = errors.Join(device.SetCarrier(true), device.Apply(settings))
+		}
+		if err != nil {
+			l.close()
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+// listenFar leaves its thread locked in the new namespace, so call it in a goroutine of its own.
+func (l *link) listenFar() error {
+	runtime.LockOSThread()
+	home, err := netns.Get()
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	far, err := netns.NewNamed(farNamespace)
+	if err != nil {
+		return fmt.Errorf("making a network namespace: %w", err)
+	}
+	defer far.Close()
+	l.listener, err = net.Listen("tcp4", ":0")
+	return errors.Join(err, netns.Set(home))
+}
+
+func (l *link) close() {
+	_ = l.listener.Close()
+	for _, device := range l.devices {
+		_ = device.Close()
+	}
+}
+
+func (l *link) queue(end int) *tun.Queue { return l.devices[end].Queues()[0] }
+
+// stream returns the Gbit/s that the far end of a new connection receives once it is warm.
+func (l *link) stream(warmUp, length time.Duration) (float64, error) {
+	_, port, _ := net.SplitHostPort(l.listener.Addr().String())
+	sender, err := net.DialTimeout("tcp4", net.JoinHostPort(addresses[1].String(), port), dialTimeout)
+	if err != nil {
+		return 0, err
+	}
+	defer abort(sender)
+	receiver, err := l.listener.Accept()
+	if err != nil {
+		return 0, err
+	}
+	defer abort(receiver)
+
+	go func() {
+		for chunk := make([]byte, chunkSize); ; {
+			if _, err := sender.Write(chunk); err != nil {
+				return // the receiver reports a failure
+			}
+		}
+	}()
+	if _, err := receive(receiver, warmUp); err != nil {
+		return 0, err
+	}
+	return receive(receiver, length)
+}
+
+func receive(conn net.Conn, length time.Duration) (gigabits float64, err error) {
+	chunk, total, start := make([]byte, chunkSize), 0, time.Now()
+	for err = conn.SetReadDeadline(start.Add(length)); err == nil; {
+		var n int
+		n, err = conn.Read(chunk)
+		total += n
+	}
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return 0, err
+	}
+	return float64(total) * 8 / 1e9 / time.Since(start).Seconds(), nil
+}
+
+// abort closes a connection and discards what is unsent, which would spill into the next sample.
+func abort(conn net.Conn) {
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0)
+	}
+	_ = conn.Close()
+}

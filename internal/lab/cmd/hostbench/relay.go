@@ -1,0 +1,52 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/tun"
+)
+
+// startRelay is the baseline: for each direction a loop that reads a packet and writes it.
+func startRelay(l *link) (stop func() error, err error) {
+	var stopped atomic.Bool
+	ended := make(chan error)
+	for end := range 2 {
+		go func() { ended <- relay(l.queue(end), l.queue(1-end), &stopped) }()
+	}
+	return func() error {
+		stopped.Store(true)
+		return errors.Join(<-ended, <-ended)
+	}, nil
+}
+
+func relay(from, to *tun.Queue, stopped *atomic.Bool) error {
+	frame := make([]byte, tun.HeaderSize+1<<16)
+	for !stopped.Load() {
+		n, err := from.Read(frame)
+		if errors.Is(err, unix.EAGAIN) {
+			await(from)
+			continue
+		}
+		if err == nil {
+			_, err = to.Write(frame[:n])
+		}
+		if err != nil {
+			return fmt.Errorf("relaying: %w", err)
+		}
+	}
+	return nil
+}
+
+// await sleeps as a busy worker does, without telling the Go scheduler, so that the baseline
+// pays nothing that the workers do not. However it ends, the next read tells.
+func await(q *tun.Queue) {
+	fd := unix.PollFd{Fd: int32(q.FD()), Events: unix.POLLIN}
+	timeout := unix.NsecToTimespec(int64(20 * time.Millisecond))
+	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&fd)), 1, uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+}
