@@ -5,7 +5,7 @@ version_schema: none
 arch: ${PACKAGE_ARCH}
 section: net
 priority: optional
-maintainer: The ipoibd authors <ipoibd@example.org>
+maintainer: ${PACKAGE_MAINTAINER}
 description: |
   IP over InfiniBand connected mode, in user space
   ipoibd carries IPv4 and IPv6 over reliable RDMA connections (RFC 4391, RFC 4755)

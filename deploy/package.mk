@@ -4,6 +4,7 @@ PREFIX ?= /usr/local
 # NetworkManager, unlike systemd, does not look under /usr/local.
 NETWORKMANAGER_DIR ?= $(if $(filter /usr/local,$(PREFIX)),/etc,$(PREFIX)/lib)/NetworkManager/conf.d
 DIST ?= dist
+PACKAGE_MAINTAINER ?= ipoibd <maintainer@ipoibd.invalid>
 
 NFPM_VERSION := v2.45.2
 NFPM = $(shell internal/lab/setup cache)/nfpm-$(NFPM_VERSION)/nfpm
@@ -27,4 +28,4 @@ package: build ## Build dist/ipoibd_*.deb
 	root=$$(mktemp -d) && trap 'rm -rf "$$root"' EXIT && \
 		DESTDIR="$$root" PREFIX=/usr NETWORKMANAGER_DIR=/usr/lib/NetworkManager/conf.d deploy/install bin/ipoibd && \
 		PACKAGE_ROOT="$$root" PACKAGE_VERSION="$(PACKAGE_VERSION)" PACKAGE_ARCH="$$(go env GOARCH)" \
-		"$(NFPM)" package --config deploy/nfpm.yaml --packager deb --target "$(DIST)/"
+		PACKAGE_MAINTAINER="$(PACKAGE_MAINTAINER)" "$(NFPM)" package --config deploy/nfpm.yaml --packager deb --target "$(DIST)/"
