@@ -67,6 +67,9 @@ func (m *Manager) onDisconnect(c *conn) {
 		m.disconnect(c) // our DREP arrived, or the DREQs crossed and the peer needs one
 	case c.direction == inbound:
 		m.cfg.Stats.Closes[stats.CloseByPeer].Add(1)
+		if m.endedEarly(c) && c.peer.established(outbound) == 0 {
+			m.check(c.peer) // nothing else would show that it is going away
+		}
 		m.disconnect(c)
 	case c.inSetup():
 		m.fail(c, stats.CloseSetupFailed, errors.New("the peer disconnected during the handshake"))
@@ -75,6 +78,15 @@ func (m *Manager) onDisconnect(c *conn) {
 		m.close(c, stats.CloseByPeer)
 		m.check(c.peer)
 	}
+}
+
+// endedEarly reports whether an inbound connection carried traffic too recently to have been
+// closed as idle. One that was only a check carried none, so checks never answer each other.
+func (m *Manager) endedEarly(c *conn) bool {
+	const sweepSlack = 2 * time.Second
+	used, _ := c.qp.Activity()
+	return c.state == established && used > 0 &&
+		(m.cfg.IdleTimeout == 0 || m.now.Sub(c.lastUsed) < m.cfg.IdleTimeout-sweepSlack)
 }
 
 // fail ends a connection that went wrong, and draws the conclusion about its peer.
