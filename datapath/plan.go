@@ -72,7 +72,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 		least.datagrams = minDatagrams
 	}
 	if b.Memory != 0 && b.Memory < least.size() {
-		return Plan{}, fmt.Errorf("%d workers need %d bytes of buffers, and --memory allows %d: raise it, or lower --workers",
+		return Plan{}, fmt.Errorf("--workers %d needs %d bytes of buffers, and --memory allows %d: raise it, or lower --workers",
 			d.workers, least.size(), b.Memory)
 	}
 
@@ -96,7 +96,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 		return plan, nil
 	}
 	if room < least.size() {
-		return Plan{}, fmt.Errorf("%d workers need %d bytes of locked memory, and the limit allows %d: "+
+		return Plan{}, fmt.Errorf("--workers %d needs %d bytes of locked memory, and the limit allows %d: "+
 			"raise it with LimitMEMLOCK= in the unit or with ulimit -l", d.workers, least.size()+queues+page, b.LockLimit)
 	}
 	plan = fitPlan(b, dev, d, min(room, plan.Bytes), fewer)
