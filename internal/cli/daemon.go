@@ -52,7 +52,7 @@ SIGTERM and SIGINT stop it, and SIGHUP reloads its configuration.`,
 		ctx := cmd.Context()
 		if wait {
 			log.Warn("waiting for this node's underlay address", "error", err)
-			if c, err = awaitOwnEntry(ctx, source); err != nil || ctx.Err() != nil {
+			if c, err = awaitOwnEntry(ctx, source, daemon.Waiting(log, err)); err != nil || ctx.Err() != nil {
 				return err
 			}
 			level.Set(c.LogLevel)
@@ -63,12 +63,13 @@ SIGTERM and SIGINT stop it, and SIGHUP reloads its configuration.`,
 }
 
 // awaitOwnEntry loads the configuration until it names this host, or ctx ends.
-func awaitOwnEntry(ctx context.Context, source *config.Source) (config.Config, error) {
+func awaitOwnEntry(ctx context.Context, source *config.Source, stillWaiting func(time.Time)) (config.Config, error) {
 	for {
 		select {
 		case <-ctx.Done():
 			return config.Config{}, nil
-		case <-time.After(underlayPoll):
+		case now := <-time.After(underlayPoll):
+			stillWaiting(now)
 		}
 		if c, err := source.Load(); !errors.Is(err, config.ErrNoOwnEntry) {
 			return c, err

@@ -16,6 +16,8 @@ import (
 const (
 	storedName    = "tun"
 	notifyTimeout = time.Second // so that a stuck manager cannot stop the control loop
+	// startGrace is well within systemd's default start timeout of 90 s.
+	startGrace = 30 * time.Second
 )
 
 // systemd is the service manager. Without one, its methods do nothing.
@@ -35,6 +37,24 @@ func systemdFromEnvironment(log *slog.Logger) *systemd {
 		log.Warn("ignoring systemd's watchdog", "error", err)
 	}
 	return &systemd{log: log, socket: os.Getenv("NOTIFY_SOCKET"), watchdog: watchdog, inherited: activation.Files(true)}
+}
+
+// Waiting tells systemd why Run cannot be called yet. Call the result often while that lasts.
+// It holds back the units that follow ours for startGrace, and then reports the service as
+// started and alive, so that a long wait neither fails the unit nor holds up the boot.
+func Waiting(log *slog.Logger, cause error) (stillWaiting func(now time.Time)) {
+	s := &systemd{log: log, socket: os.Getenv("NOTIFY_SOCKET")} // the stored descriptors are left for Run
+	s.status("Waiting: " + cause.Error())
+	readyAt, ready := time.Now().Add(startGrace), false
+	return func(now time.Time) {
+		switch {
+		case ready:
+			s.notify(sd.SdNotifyWatchdog)
+		case now.After(readyAt):
+			s.ready()
+			ready = true
+		}
+	}
 }
 
 func (s *systemd) present() bool { return s.socket != "" }

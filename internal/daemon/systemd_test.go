@@ -1,6 +1,8 @@
 package daemon
 
 import (
+	"errors"
+	"log/slog"
 	"net"
 	"os"
 	"strings"
@@ -81,6 +83,18 @@ func (m *manager) keep(rights []byte) {
 	fds, err := unix.ParseUnixRights(&messages[0])
 	must(m.t, err)
 	m.stored = fds[0]
+}
+
+func TestALongWaitToStartKeepsTheUnitAlive(t *testing.T) {
+	m := newManager(t)
+	t.Setenv("NOTIFY_SOCKET", m.socket.LocalAddr().String())
+	stillWaiting := Waiting(slog.Default(), errors.New("no address"))
+	stillWaiting(time.Now())
+	(&systemd{socket: m.socket.LocalAddr().String()}).status("the grace is over") // an earlier READY is skipped
+	for range 2 {
+		stillWaiting(time.Now().Add(2 * startGrace))
+	}
+	m.await("STATUS=Waiting: no address", "STATUS=the grace is over", "READY=1", "WATCHDOG=1")
 }
 
 func TestNotifications(t *testing.T) {
