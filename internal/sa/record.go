@@ -158,6 +158,11 @@ func (m *message) encode() *mad.Datagram {
 	return d
 }
 
+func (m *message) asksTheSameAs(other message) bool {
+	other.tid = m.tid
+	return *m.encode() == *other.encode()
+}
+
 func decode(d *mad.Datagram) (message, bool) {
 	h, ok := d.Header()
 	if !ok || h.Class != mad.ClassSA || h.ClassVersion != mad.ClassVersion {

@@ -61,6 +61,7 @@ type task interface {
 type exchange struct {
 	task     task
 	request  *message
+	tids     []uint32 // of the attempts at this very request: a slow SA may answer any
 	attempts int
 	deadline time.Time
 	cause    error // of the latest attempt's failure
@@ -159,7 +160,7 @@ func (c *Client) startWaiting() {
 
 // proceed goes on to the task's next request.
 func (c *Client) proceed(x *exchange) {
-	x.attempts = 0
+	x.attempts, x.tids = 0, nil
 	c.attempt(x)
 }
 
@@ -173,12 +174,16 @@ func (c *Client) attempt(x *exchange) {
 	if previous != nil && previous.method != x.request.method {
 		x.attempts = 0 // a join became a leave, or the reverse
 	}
+	if previous != nil && !previous.asksTheSameAs(*x.request) {
+		x.tids = nil
+	}
 	wait := min(firstWait<<x.attempts, longestWait)
 	x.attempts++
 	x.deadline = c.now.Add(wait + time.Duration(c.cfg.Rand.Int64N(int64(wait/4))))
 	if x.cause = c.send(x.request); x.cause == nil {
 		x.cause = ErrNoAnswer
 	}
+	x.tids = append(x.tids, x.request.tid)
 }
 
 // send gives each attempt its own transaction ID: the kernel refuses one that it still waits on.
@@ -209,7 +214,7 @@ func (c *Client) receive(from mad.Address) bool {
 	if !ok || !m.method.IsResponse() || from.LID != c.cfg.Binding.Attr.SMLID {
 		return false
 	}
-	i := slices.IndexFunc(c.inFlight, func(x *exchange) bool { return x.request.tid == m.tid })
+	i := slices.IndexFunc(c.inFlight, func(x *exchange) bool { return slices.Contains(x.tids, m.tid) })
 	if i < 0 {
 		return true // late
 	}

@@ -245,3 +245,29 @@ func FuzzAnswer(f *testing.F) {
 		}
 	})
 }
+
+func TestASlowAnswerToAnEarlierAttemptCounts(t *testing.T) {
+	r := newRig(t)
+	r.FindPath(r.clock, peer)
+	slow := r.replies
+	r.replies, r.lose = nil, func() bool { return true }
+	for range 3 {
+		r.clock = r.Deadline()
+		r.Poll(r.clock)
+	}
+	r.replies = slow
+	r.succeed(1)
+}
+
+func TestASlowAnswerToAJoinDoesNotEndALeave(t *testing.T) {
+	r := newRig(t)
+	r.Join(r.clock, broadcast, false)
+	slow := r.replies
+	r.replies, r.lose = nil, func() bool { return true }
+	r.Leave(r.clock, broadcast)
+	r.clock = r.Deadline()
+	r.Poll(r.clock)
+	r.replies, r.lose = slow, func() bool { return false }
+	r.succeed(0)
+	r.expectMembers(map[verbs.GID]joinState{})
+}
