@@ -11,6 +11,9 @@ import (
 // maxLookups bounds the ports being looked up at once. Each takes a thread; the others wait in line.
 const maxLookups = 64
 
+// maxWaitingLookups bounds the line, which silent ports leave at only maxLookups a second.
+const maxWaitingLookups = 4096
+
 // lookups holds back the paths of a Service until their ports have been looked up.
 type lookups struct {
 	Service
@@ -44,6 +47,10 @@ func (l *lookups) Poll(now time.Time) (Event, bool) {
 			break
 		}
 		if ev.Type != PathAnswered || ev.Err != nil {
+			return ev, true
+		}
+		if len(l.line) == maxWaitingLookups {
+			ev.Err = fmt.Errorf("%d other ports are waiting for their Ethernet addresses to be found", len(l.line))
 			return ev, true
 		}
 		l.line = append(l.line, ev)

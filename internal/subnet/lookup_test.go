@@ -68,3 +68,16 @@ func TestLookupsWaitInLineAndResetForgetsThem(t *testing.T) {
 		}
 	})
 }
+
+func TestTheLineOfLookupsIsBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, giveUp := newTestLookups()
+		defer close(giveUp)
+		for i := range maxWaitingLookups + 1 {
+			s.FindPath(now, gid(fmt.Sprintf("fe80::1:%x", i)))
+		}
+		if got := settle(s); len(got) != 1 || got[0].Err == nil {
+			t.Errorf("want one refusal, got %v", got)
+		}
+	})
+}
