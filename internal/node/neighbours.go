@@ -128,6 +128,7 @@ func (n *Node) redoSubnet() {
 	}
 	n.Stats.Count(stats.EventSubnetChanged)
 	n.Log.Info("the subnet changed: joining groups and finding paths again")
+	n.Binding.Attr.SMLID, n.Binding.Attr.SMSL = attr.SMLID, attr.SMSL
 	n.Subnet.Reset(attr)
 	n.rejoinGroups()
 	clear(n.peers.finding)

@@ -258,10 +258,17 @@ func (n *Node) takeDeviceEvents() {
 	if check {
 		n.checkPortAt = n.now.Add(portCheckPeriod)
 		n.fail(n.Binding.Check(n.Device))
+		subnetChanged = subnetChanged || n.managerMoved()
 	}
 	if subnetChanged && n.neighbours != nil && n.failure == nil {
 		n.redoSubnet()
 	}
+}
+
+// managerMoved notices a new subnet manager for which no event came.
+func (n *Node) managerMoved() bool {
+	attr, err := n.Device.Port()
+	return err == nil && (attr.SMLID != n.Binding.Attr.SMLID || attr.SMSL != n.Binding.Attr.SMSL)
 }
 
 // takeSignals reports whether it left some for the next step.

@@ -94,6 +94,20 @@ func TestAPortIsCheckedWithoutAnEvent(t *testing.T) {
 	}
 }
 
+func TestANewSubnetManagerIsNoticedWithoutAnEvent(t *testing.T) {
+	r := newRig(t)
+	a := r.infiniBand()
+	r.run(time.Second)
+	r.fabric.ChangeSM()
+	for more := true; more; {
+		_, more, _ = a.device.NextEvent()
+	}
+	r.run(3 * portCheckPeriod)
+	if n := a.Stats.Events[stats.EventSubnetChanged].Load(); n != 1 {
+		t.Errorf("%d changes were counted", n)
+	}
+}
+
 func TestNewLeavesNothingBehind(t *testing.T) {
 	r := newRig(t)
 	a := r.roce(withPeers(2))
