@@ -307,6 +307,10 @@ func (n link) Resolved(ip netip.Addr, found neighbour.Neighbour) {
 		p.addrs = append(p.addrs, ip)
 	}
 	h.lost = false
+	// Only a peer's sole address is kept when lost, since nothing else would ever remove it.
+	if first := p.addrs[0]; n.hops[first].lost {
+		n.unlinkHop(first)
+	}
 	for _, addr := range slices.Clone(p.addrs) {
 		if n.hops[addr].lost { // the table has forgotten it, so nothing else would take it away
 			n.unlinkHop(addr)

@@ -164,3 +164,22 @@ func TestADeadPeerThatWeCannotDialShowsAsDown(t *testing.T) {
 		t.Errorf("%d peers and %+v are left", len(a.peers.learned), a.device.Census())
 	}
 }
+
+func TestALostAddressGoesWhenItsPeerShowsAnother(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	r.wantTraffic(a, b)
+	old := b.addr
+	b.addr = overlay(20)
+	b.listenTo()
+	b.adapter.SetCable(false)
+	if r.run(40 * time.Second); a.hops[old] == nil || !a.hops[old].lost {
+		t.Fatal("the old address was not lost")
+	}
+	b.adapter.SetCable(true)
+	a.send(b.addr, 100)
+	r.run(3 * time.Second) // a dial from the outage may have yet to fail
+	if r.wantTraffic(a, b); a.hops[old] != nil {
+		t.Error("the old address stays, and would keep its peer for ever")
+	}
+}
