@@ -41,6 +41,7 @@ type groupTable struct {
 	all       []*group // the broadcast group first, then by age
 	byMGID    map[verbs.GID]*group
 	qkey      verbs.QKey
+	mtu       verbs.MTU // the broadcast group's, which is the link's (RFC 4391 §7)
 	started   bool      // the UD queue pair has its Q_Key
 	unsettled bool      // some group may need a join
 	due       time.Time // the earliest of any group
@@ -231,6 +232,9 @@ func (n *Node) useGroup(g *group, ev subnet.Event) error {
 		return n.failure
 	}
 
+	if g == t.broadcast() {
+		t.mtu = ev.Path.MTU
+	}
 	lid := ev.Path.Vector.DLID
 	if lid != g.way.path.Vector.DLID {
 		n.detach(g)

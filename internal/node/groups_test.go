@@ -85,3 +85,23 @@ func TestSendOnlyGroupsAreBounded(t *testing.T) {
 		t.Errorf("%d groups became %d", before, len(a.groups.all))
 	}
 }
+
+func TestDatagramsKeepToTheBroadcastGroupsMTU(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	a.sa.groupMTU = verbs.MTU1024
+	r.wantTraffic(a, b)
+	if w := a.hops[b.addr].peer.way; w.to.MTU() != 1020 || w.path.MTU != a.Binding.Attr.MTU {
+		t.Errorf("datagrams take %d bytes, and the packets of connections %d", w.to.MTU(), w.path.MTU.Bytes())
+	}
+}
+
+func TestNoDatagramIsSentBeforeTheBroadcastGroupIsJoined(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	a.sa.refuses = func(verbs.GID) bool { return true }
+	link{a.Node}.Send(wire.LinkAddr{GID: b.Binding.GID.GID, QPN: b.path.QPN()}, wire.TypeIPv6, make([]byte, 88))
+	if r.run(time.Second); a.err != nil || a.Stats.TxDrops[stats.DropUnresolved].Load() != 1 {
+		t.Errorf("the answer was not dropped and counted: %v", a.err)
+	}
+}

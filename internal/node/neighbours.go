@@ -55,10 +55,15 @@ func (n *Node) sendOrHold(w *way, d datagram) {
 	}
 }
 
+var errNoLink = errors.New("the broadcast group is not joined yet")
+
 // openWay makes path the way, and sends what waited for it. The previous Destination, if
 // any, is returned for the caller to close once the workers have been given the new one.
 func (n *Node) openWay(w *way, path subnet.Path, qpn verbs.QPN) (old *datapath.Destination, err error) {
-	to, err := n.path.NewDestination(path.Vector, qpn, path.MTU)
+	if !n.groups.started { // a neighbour can speak over a connection before that
+		return nil, errNoLink
+	}
+	to, err := n.path.NewDestination(path.Vector, qpn, min(path.MTU, n.groups.mtu))
 	if err != nil {
 		return nil, err
 	}

@@ -47,11 +47,15 @@ type member struct {
 // administrator refuses joins while it is told to.
 type administrator struct {
 	subnet.Service
-	refuses func(group verbs.GID) bool
+	refuses  func(group verbs.GID) bool
+	groupMTU verbs.MTU // zero: the port's
 }
 
 func (a *administrator) Poll(now time.Time) (subnet.Event, bool) {
 	ev, ok := a.Service.Poll(now)
+	if ev.Type == subnet.JoinAnswered && a.groupMTU != 0 {
+		ev.Path.MTU = a.groupMTU
+	}
 	if ok && ev.Type == subnet.JoinAnswered && a.refuses != nil && a.refuses(ev.GID) {
 		a.Leave(now, ev.GID)
 		ev = subnet.Event{Type: ev.Type, GID: ev.GID, Err: errors.New("the administrator refuses")}
