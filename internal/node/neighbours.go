@@ -207,8 +207,14 @@ func (n *Node) usePath(p *peer, path subnet.Path) error {
 // setSenders tells the datapath whose datagrams come from p's port, with or without a GRH.
 func (n *Node) setSenders(p *peer, lid verbs.LID, owner *datapath.Peer) {
 	n.path.SetSender(datapath.Sender{GID: p.Link.GID, QPN: p.Link.QPN}, owner)
-	if lid != 0 {
-		n.path.SetSender(datapath.Sender{LID: lid, QPN: p.Link.QPN}, owner)
+	// LIDs get reassigned, and like hosts have like QPNs, so the pair may be another's by now.
+	switch sender := (datapath.Sender{LID: lid, QPN: p.Link.QPN}); {
+	case lid != 0 && owner != nil:
+		n.peers.byLID[sender] = p
+		n.path.SetSender(sender, owner)
+	case n.peers.byLID[sender] == p:
+		delete(n.peers.byLID, sender)
+		n.path.SetSender(sender, nil)
 	}
 }
 

@@ -51,6 +51,7 @@ type peerTable struct {
 	static   []*peer
 	learned  []*peer
 	byPort   map[interfaceID]*peer
+	byLID    map[datapath.Sender]*peer
 	finding  map[verbs.GID][]*peer // who waits for a path
 	lastID   cm.PeerID
 	forgetAt time.Time // the earliest of any peer
@@ -58,6 +59,7 @@ type peerTable struct {
 
 func (t *peerTable) init() {
 	t.byID, t.byPort, t.finding = map[cm.PeerID]*peer{}, map[interfaceID]*peer{}, map[verbs.GID][]*peer{}
+	t.byLID = map[datapath.Sender]*peer{}
 }
 
 func (n *Node) addPeer(name string, restricted bool) *peer {

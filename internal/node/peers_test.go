@@ -183,3 +183,26 @@ func TestALostAddressGoesWhenItsPeerShowsAnother(t *testing.T) {
 		t.Error("the old address stays, and would keep its peer for ever")
 	}
 }
+
+func TestForgettingAPeerSparesTheHeirOfItsLID(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	cfg := a.cfg
+	cfg.Allow = []netip.Prefix{netip.PrefixFrom(b.Binding.GID.GID.Addr(), 128)}
+	a.Reconfigure(r.fabric.Now(), cfg)
+	r.wantTraffic(a, b)
+	heir := a.hops[b.addr].peer
+	gid := heir.Link.GID
+	gid[8]++
+	for _, p := range []*peer{a.learn(gid, heir.Link.QPN), heir} {
+		if err := a.usePath(p, heir.way.path); err != nil {
+			t.Fatal(err)
+		}
+	}
+	r.run(2 * orphanGrace)
+	h := b.hops[a.addr]
+	b.path.SetHop(a.addr, h.peer.datapath, h.peer.way.to)
+	if !b.reaches(a, a.addr, 100) {
+		t.Error("its datagrams are no longer allowed")
+	}
+}
