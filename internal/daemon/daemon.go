@@ -26,8 +26,9 @@ import (
 	"ipoibd/tun"
 )
 
-// drainTimeout leaves the rest of two seconds for freeing everything after SIGTERM.
-const drainTimeout = 1200 * time.Millisecond
+// drainTimeout keeps the exit within two seconds of SIGTERM. On RoCE a MAD or a look-up for a
+// host that is gone, begun at the last moment, holds its thread in the kernel for a second more.
+const drainTimeout = 800 * time.Millisecond
 
 var errStopping = errors.New("the daemon is stopping")
 
