@@ -81,7 +81,7 @@ func (p *rdmaPort) listenRDMACM(cfg config.Config, counters *stats.Set) (signall
 }
 
 func (p *rdmaPort) listenNative(cfg config.Config, udQPN verbs.QPN, counters *stats.Set) (signalling.Signaller, error) {
-	mads, err := umad.OpenCM(p.device.Attr().Name, p.binding)
+	mads, err := umad.OpenCM(p.device.Attr().Name, p.binding, counters)
 	if err != nil {
 		return nil, err
 	}

@@ -171,6 +171,7 @@ const (
 	EventSubnetChanged                  // joins and paths were redone
 	EventFabricReopened                 // the RDMA side was built anew
 	EventInterfaceRepaired              // the TUN device was put back in order
+	EventMADUnsent                      // a message of our own CM never left
 	eventCount
 )
 
@@ -180,6 +181,6 @@ func (e Event) String() string {
 		"connection_limit", "unexpected_signal", "last_wqe_timeout", "stale_completion",
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
 		"fragmented", "segmented", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
-		"subnet_changed", "fabric_reopened", "interface_repaired",
+		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent",
 	}[e]
 }

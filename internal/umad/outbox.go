@@ -43,6 +43,7 @@ type letter struct {
 // goroutine with a descriptor of its own, which sends them in order and then ends.
 type outbox struct {
 	open    func() (sender, error)
+	unsent  *atomic.Uint64
 	running sync.WaitGroup
 	closing atomic.Bool
 
@@ -54,8 +55,8 @@ type outbox struct {
 	spare   sender // saves the next lane from opening one
 }
 
-func newOutbox(open func() (sender, error)) *outbox {
-	o := &outbox{open: open, letters: make(map[destination][]letter)}
+func newOutbox(unsent *atomic.Uint64, open func() (sender, error)) *outbox {
+	o := &outbox{open: open, unsent: unsent, letters: make(map[destination][]letter)}
 	if s, err := open(); err == nil { // else the first lane tries again
 		o.spare = s
 	}
@@ -66,6 +67,7 @@ func (o *outbox) post(to mad.Address, d *mad.Datagram) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.queued == maxQueued {
+		o.unsent.Add(1)
 		return errOutboxFull
 	}
 	key := destination{to.LID, to.GID}
@@ -97,6 +99,7 @@ func (o *outbox) runLane(s sender, to destination) {
 	for {
 		o.mu.Lock()
 		if failed {
+			o.unsent.Add(uint64(1 + len(o.letters[to])))
 			o.queued -= len(o.letters[to])
 			o.letters[to] = nil
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -26,7 +27,7 @@ var living = mad.Address{GID: verbs.GID{1}}
 func dead(n int) mad.Address { return mad.Address{GID: verbs.GID{2, byte(n >> 8), byte(n)}} }
 
 func (k *slowKernel) outbox() *outbox {
-	return newOutbox(func() (sender, error) {
+	return newOutbox(new(atomic.Uint64), func() (sender, error) {
 		k.mu.Lock()
 		defer k.mu.Unlock()
 		k.open++
@@ -78,6 +79,9 @@ func TestDeadHostsDelayNobodyElse(t *testing.T) {
 		}
 		if err := o.close(); err != nil || k.open != 0 || o.queued != 0 || time.Since(began) != time.Second {
 			t.Errorf("close: %v after %v, %d descriptors open, %d queued", err, time.Since(began), k.open, o.queued)
+		}
+		if n := o.unsent.Load(); n != 3*50 {
+			t.Errorf("%d were counted as unsent", n)
 		}
 	})
 }

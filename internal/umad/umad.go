@@ -10,6 +10,7 @@ import (
 
 	"ipoibd/internal/hca"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )
 
@@ -27,13 +28,14 @@ var _ mad.Port = (*Port)(nil)
 
 // OpenCM makes the caller the connection manager of a port. A port has only one, so this
 // fails while the kernel's ib_cm is loaded.
-func OpenCM(device string, b hca.Binding) (*Port, error) {
+func OpenCM(device string, b hca.Binding, counters *stats.Set) (*Port, error) {
 	spec := agentSpec{device: device, port: b.Port, class: mad.ClassCM, gidIndex: b.GID.Index, pkeyIndex: b.PKeyIndex}
 	a, err := openAgent(spec, true)
 	if err != nil {
 		return nil, explain(os.DirFS("/sys"), spec, err)
 	}
-	return &Port{agent: a, outbox: newOutbox(func() (sender, error) { return openAgent(spec, false) })}, nil
+	open := func() (sender, error) { return openAgent(spec, false) }
+	return &Port{agent: a, outbox: newOutbox(&counters.Events[stats.EventMADUnsent], open)}, nil
 }
 
 // OpenSA opens a client of the subnet administrator of an InfiniBand port.

@@ -16,6 +16,7 @@ import (
 
 	"ipoibd/internal/hca"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )
 
@@ -41,7 +42,7 @@ func binding(t *testing.T, index uint8) hca.Binding {
 
 func open(t *testing.T, b hca.Binding) *Port {
 	t.Helper()
-	p, err := OpenCM(device, b)
+	p, err := OpenCM(device, b, &stats.Set{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -97,7 +98,7 @@ func TestMADsComeBackInOrderPastADeadHost(t *testing.T) {
 
 func expectRefusal(t *testing.T, b hca.Binding, want ...string) {
 	t.Helper()
-	p, err := OpenCM(device, b)
+	p, err := OpenCM(device, b, &stats.Set{})
 	if err == nil {
 		t.Fatalf("it opened, and closed with %v", p.Close())
 	}
@@ -134,7 +135,7 @@ func TestRefusals(t *testing.T) {
 		if err := unix.Setfsuid(65534); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := OpenCM(device, b); !errors.Is(err, fs.ErrPermission) || !strings.Contains(err.Error(), "udev rule") {
+		if _, err := OpenCM(device, b, &stats.Set{}); !errors.Is(err, fs.ErrPermission) || !strings.Contains(err.Error(), "udev rule") {
 			t.Errorf("got %v", err)
 		}
 		if err := unix.Setfsuid(0); err != nil {
