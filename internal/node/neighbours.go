@@ -177,7 +177,7 @@ func (n *Node) onPath(ev subnet.Event) {
 		if err == nil {
 			err = n.usePath(p, ev.Path)
 		}
-		if err == nil {
+		if err == nil || p.way.to != nil { // an old way serves for as long as the neighbour answers
 			continue
 		}
 		n.conns.Lost(n.now, p.id, fmt.Errorf("no path to its port: %w", err))

@@ -108,6 +108,18 @@ func TestANewSubnetManagerIsNoticedWithoutAnEvent(t *testing.T) {
 	}
 }
 
+func TestConnectionsOutlastANewManagerThatGivesNoPaths(t *testing.T) {
+	r := newRig(t)
+	a, b := r.infiniBand(), r.infiniBand()
+	r.wantTraffic(a, b)
+	a.sa.noPaths = true
+	r.fabric.ChangeSM()
+	r.run(time.Second)
+	if r.wantTraffic(a, b); a.closes() != 0 {
+		t.Errorf("%d connections closed", a.closes())
+	}
+}
+
 func TestNewLeavesNothingBehind(t *testing.T) {
 	r := newRig(t)
 	a := r.roce(withPeers(2))

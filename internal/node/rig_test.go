@@ -48,11 +48,15 @@ type member struct {
 type administrator struct {
 	subnet.Service
 	refuses  func(group verbs.GID) bool
+	noPaths  bool
 	groupMTU verbs.MTU // zero: the port's
 }
 
 func (a *administrator) Poll(now time.Time) (subnet.Event, bool) {
 	ev, ok := a.Service.Poll(now)
+	if ev.Type == subnet.PathAnswered && a.noPaths {
+		ev.Err = errors.New("the administrator is busy")
+	}
 	if ev.Type == subnet.JoinAnswered && a.groupMTU != 0 {
 		ev.Path.MTU = a.groupMTU
 	}
