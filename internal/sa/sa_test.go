@@ -271,3 +271,12 @@ func TestASlowAnswerToAJoinDoesNotEndALeave(t *testing.T) {
 	r.succeed(0)
 	r.expectMembers(map[verbs.GID]joinState{})
 }
+
+func TestALimitedMemberNamesTheGroupsFullPKey(t *testing.T) {
+	r := newRig(t)
+	r.cfg.Binding.PKey = 0x7fff
+	r.Join(r.clock, broadcast, false)
+	if asked, ok := r.requests[0].record.(*memberRecord); !ok || asked.pkey != 0xffff {
+		t.Errorf("it asked for %+v", asked)
+	}
+}
