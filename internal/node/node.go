@@ -316,6 +316,7 @@ func (n *Node) onWorkerEvent(ev datapath.Event) {
 			n.MembershipChanged()
 		}
 	case datapath.Fatal:
+		n.fail(n.Binding.Check(n.Device)) // the likelier cause
 		n.fail(ev.Err)
 	default:
 		n.conns.Report(n.now, cm.ConnID(ev.Conn.Tag), connectionNews[ev.Type], ev.Err)

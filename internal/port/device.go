@@ -5,9 +5,12 @@ package port
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/hca"
@@ -22,6 +25,9 @@ const removalInterval = time.Second
 type device struct {
 	*verbs.Device
 	port uint8
+	gid  verbs.GID
+
+	lostRoutes atomic.Bool // of SoftRoCE, at some time since it was opened
 
 	eventFD int // an epoll set of the device's events and the timer
 	mu      sync.Mutex
@@ -30,7 +36,7 @@ type device struct {
 }
 
 // adapt takes over dev if it succeeds.
-func adapt(dev *verbs.Device, port uint8) (*device, error) {
+func adapt(dev *verbs.Device, b hca.Binding) (*device, error) {
 	eventFD, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil, fmt.Errorf("epoll_create1: %w", err)
@@ -50,7 +56,7 @@ func adapt(dev *verbs.Device, port uint8) (*device, error) {
 		_, _ = unix.Close(eventFD), unix.Close(timerFD)
 		return nil, fmt.Errorf("watch for device events: %w", err)
 	}
-	return &device{Device: dev, port: port, eventFD: eventFD, timerFD: timerFD}, nil
+	return &device{Device: dev, port: b.Port, gid: b.GID.GID, eventFD: eventFD, timerFD: timerFD}, nil
 }
 
 func (d *device) Close() error {
@@ -58,6 +64,9 @@ func (d *device) Close() error {
 	defer d.mu.Unlock()
 	if d.timerFD < 0 {
 		return nil
+	}
+	if d.Removed() {
+		suspects.Delete(d.Attr().Name) // its successor is new
 	}
 	err := cmp.Or(d.Device.Close(), unix.Close(d.timerFD), unix.Close(d.eventFD))
 	d.timerFD = -1
@@ -72,6 +81,9 @@ func (d *device) NextEvent() (verbs.Event, bool, error) {
 	defer d.mu.Unlock()
 	for {
 		event, ok, err := d.Device.NextEvent()
+		if ok && event.Type == verbs.EventPortError {
+			d.suspect()
+		}
 		if err != nil || ok && (event.Port == 0 || event.Port == d.port) {
 			return event, ok, err
 		}
@@ -91,11 +103,42 @@ func (d *device) Port() (verbs.PortAttr, error) {
 	if d.Removed() {
 		return verbs.PortAttr{}, absent("RDMA device %s was removed", d.Attr().Name)
 	}
-	return d.Device.Port(d.port)
+	attr, err := d.Device.Port(d.port)
+	switch {
+	case err != nil:
+	case !attr.Active:
+		d.suspect()
+	case d.lostRoutes.Load():
+		err = down("the link of %s was down for a moment", d.Attr().Name)
+	}
+	return attr, err
 }
 
-func (d *device) GIDs() ([]verbs.GIDEntry, error) { return d.Device.GIDs(d.port) }
-func (d *device) PKeys() ([]verbs.PKey, error)    { return d.Device.PKeys(d.port) }
+// suspect notes that the network interface has lost its routes, which SoftRoCE may not survive.
+func (d *device) suspect() {
+	if d.Attr().SoftRoCE && !d.Removed() {
+		d.lostRoutes.Store(true)
+		suspects.Store(d.Attr().Name, nil)
+	}
+}
+
+// GIDs leaves out the RoCE GID that the kernel makes from the MAC address, once the interface
+// has lost that address: it stays in the table, but nothing reaches it.
+func (d *device) GIDs() ([]verbs.GIDEntry, error) {
+	gids, err := d.Device.GIDs(d.port)
+	addresses, unknown := netlink.AddrList(nil, netlink.FAMILY_V6)
+	return slices.DeleteFunc(gids, func(g verbs.GIDEntry) bool {
+		ip := g.GID.Addr()
+		lost := unknown == nil && g.RoCEv2 && ip.Is6() && ip.IsLinkLocalUnicast() &&
+			!slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.LinkIndex == g.Ifindex && a.IP.Equal(ip.AsSlice()) })
+		if lost && g.GID == d.gid {
+			d.suspect()
+		}
+		return lost
+	}), err
+}
+
+func (d *device) PKeys() ([]verbs.PKey, error) { return d.Device.PKeys(d.port) }
 
 func (d *device) Allocate(bytes int) (hca.Memory, error) {
 	memory, err := d.Device.Allocate(bytes)

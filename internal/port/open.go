@@ -61,11 +61,12 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
-	if chosen.device.SoftRoCE && isDeaf(chosen.device.Name) {
-		closeAll()
-		return nil, hca.Binding{}, revive(chosen.device.Name, binding.GID.Ifindex, cfg.RepairRXE)
+	if chosen.device.SoftRoCE {
+		if err := tendSoftRoCE(chosen.device.Name, binding.GID.Ifindex, cfg.RepairRXE, closeAll); err != nil {
+			return nil, hca.Binding{}, err
+		}
 	}
-	dev, err := adapt(opened[chosen.device.Name], chosen.number)
+	dev, err := adapt(opened[chosen.device.Name], binding)
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -14,6 +15,24 @@ import (
 // interface is taken down. That includes the kernel's own queue pair 1, which carries all CM
 // messages and which nothing restarts: the port turns active again, but nobody can connect
 // until the device is made anew.
+
+// Linux 6.1 hides the same harm. A CM message that finds no route, such as the DREQ of each
+// connection that ends because the link went down, costs queue pair 1 all its receive buffers,
+// while its state stays RTS. So a device that lost its routes under us is taken to be deaf.
+
+// suspects holds the names of those devices, until each is next opened.
+var suspects sync.Map
+
+// tendSoftRoCE calls closeOurs and returns an error if a device cannot be used as it is.
+// A mere suspect that cannot be made anew is given the benefit of the doubt.
+func tendSoftRoCE(device string, ifindex int, repair bool, closeOurs func()) error {
+	_, suspect := suspects.LoadAndDelete(device)
+	if !isDeaf(device) && (!suspect || !repair || isInUse(device, 1)) {
+		return nil
+	}
+	closeOurs()
+	return revive(device, ifindex, repair)
+}
 
 // isDeaf reports whether a device's queue pair 1 is in error. If the kernel does not say, it is not.
 func isDeaf(device string) bool {
@@ -62,7 +81,7 @@ func revive(device string, ifindex int, allowed bool) error {
 	switch {
 	case !allowed:
 		return byHand("--repair-rxe is off")
-	case isInUse(device):
+	case isInUse(device, 0):
 		return byHand("other programs have it open")
 	}
 	if err = netlink.RdmaLinkDel(device); err == nil {
@@ -76,12 +95,12 @@ func revive(device string, ifindex int, allowed bool) error {
 
 // isInUse reports whether a device may have any user besides the kernel's queue pair 1.
 // Contexts do not tell, since librdmacm keeps one of ours until the device is deleted.
-func isInUse(device string) bool {
+func isInUse(device string, ourPDs uint64) bool {
 	devices, _ := netlink.RdmaResourceList()
 	i := slices.IndexFunc(devices, func(d *netlink.RdmaResource) bool { return d.Name == device })
 	if i < 0 {
 		return true
 	}
 	held := devices[i].RdmaResourceSummaryEntries
-	return held["qp"] > 1 || held["cm_id"] > 0 || held["pd"] > 1
+	return held["qp"] > 1 || held["cm_id"] > 0 || held["pd"] > 1+ourPDs
 }
