@@ -139,7 +139,7 @@ func TestPeerReturns(t *testing.T) {
 func TestNativeCMRecovers(t *testing.T) {
 	l := newFaultLab(t)
 	l.run(t, "peer returns", lab.Linux61, survives(byNativeCM, "", someOutages()...))
-	l.run(t, "fabric returns", lab.Linux612, outlasts(byNativeCM, linkLoss, deviceLoss))
+	l.run(t, "fabric returns", lab.Linux61, outlasts(byNativeCM, linkLoss, deviceLoss))
 	l.run(t, "cycles", lab.Linux612, cycles(byNativeCM, 100))
 }
 

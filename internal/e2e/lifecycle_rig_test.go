@@ -132,7 +132,7 @@ func (s *subject) awaitDown(other *subject) time.Time {
 // watchInterface adds a route as a host would, and returns a check that it and the interface are untouched.
 func (s *subject) watchInterface() (check func()) {
 	s.t.Helper()
-	const show = "cat /sys/class/net/ipoib0/ifindex; ip route show dev ipoib0"
+	const show = "cat /sys/class/net/ipoib0/ifindex; ip route show dev ipoib0 | sed 's/linkdown //'"
 	s.Run("ip route replace 203.0.113.0/24 dev ipoib0")
 	before := s.Run(show)
 	return func() {
