@@ -59,7 +59,7 @@ func (w *Worker) readQueue() (more bool) {
 			}
 			return false
 		}
-		w.progress++
+		w.packets++
 		bytes += n
 		if n < packet.OffloadLen {
 			w.dropTx(stats.DropMalformed)

@@ -206,6 +206,7 @@ func (w *Worker) punt(in *arrival, typ wire.EtherType, payload []byte) {
 }
 
 func (w *Worker) write(record []byte) bool {
+	w.packets++
 	_, err := w.queue.Write(record)
 	if err != nil {
 		w.dropRx(stats.DropInterface)

@@ -177,8 +177,9 @@ func (w *Worker) dequeue(c *Conn) (packets int) {
 	return packets
 }
 
-// flush posts what this turn has queued, one chain for each connection.
-func (w *Worker) flush() {
+// flush posts what this turn has queued, one chain for each connection. Silence counts as a
+// stall only once every acknowledgement has been collected: the pause may have been our own.
+func (w *Worker) flush(allAcknowledged bool) {
 	if w.datagramsUp {
 		w.flushDatagrams()
 	}
@@ -191,7 +192,7 @@ func (w *Worker) flush() {
 		case c.phase > quiescing:
 		case c.queued == 0 && c.phase == quiescing:
 			w.halt(c, Quiet, nil)
-		case c.posted > 0 && stallTimeout > 0 && w.now.Sub(c.lastProgress) >= stallTimeout:
+		case allAcknowledged && c.posted > 0 && stallTimeout > 0 && w.now.Sub(c.lastProgress) >= stallTimeout:
 			w.halt(c, Stalled, fmt.Errorf("the peer took nothing for %v: it is frozen, overloaded or cut off", stallTimeout))
 		case c.unposted != nil:
 			w.post(c)
@@ -265,7 +266,6 @@ func (w *Worker) poll(cq hca.CQ) int {
 	if err != nil {
 		w.fatal(fmt.Errorf("polling a completion queue: %w", err))
 	}
-	w.progress += uint64(n)
 	return n
 }
 

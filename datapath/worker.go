@@ -30,14 +30,14 @@ const (
 // Worker moves the packets of one TUN queue. Apart from its mailbox and its atomics, it
 // belongs to whoever calls Turn.
 type Worker struct {
-	path     *Path
-	number   int
-	queue    Queue
-	stats    *stats.Set
-	mailbox  mailbox
-	now      time.Time
-	stopped  bool
-	progress uint64 // packets read and completions polled
+	path    *Path
+	number  int
+	queue   Queue
+	stats   *stats.Set
+	mailbox mailbox
+	now     time.Time
+	stopped bool
+	packets uint64 // read from the queue or written to it
 
 	// Sends complete apart from receives, so that a lone packet's acknowledgement need not wake us.
 	channel     hca.Channel
@@ -185,7 +185,7 @@ func (w *Worker) work(now time.Time, queueReadable bool) (more bool) {
 	acknowledged := w.pollSends()
 	// What we just wrote has often been answered already.
 	unread := (queueReadable || received > 0) && w.readQueue()
-	w.flush()
+	w.flush(acknowledged < pollBatch)
 	w.expire()
 	return received == pollBatch || acknowledged == pollBatch || unread
 }

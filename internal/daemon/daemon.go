@@ -66,6 +66,7 @@ type daemon struct {
 // Run runs the daemon until ctx ends, reloading on SIGHUP. It fails only while starting,
 // and then leaves nothing behind. Later faults are outlasted, and show in its status.
 func Run(ctx context.Context, o Options) error {
+	widenTimerSlack()
 	return newDaemon(o, openPort, systemdFromEnvironment(o.Log)).run(ctx)
 }
 

@@ -5,7 +5,9 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,6 +24,20 @@ func reserveWorkers(configured int) int {
 	}
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), workers+2))
 	return workers
+}
+
+// timerSlack is also the unit's TimerSlackNSec=.
+const timerSlack = 10 * time.Millisecond
+
+// widenTimerSlack lets the kernel wake our threads late, along with other timers. It is meant
+// for the Go runtime's monitor thread, which otherwise polls every 20 µs and takes the processor
+// from the workers; packets wait for no timer. Changing another thread's slack needs
+// CAP_SYS_NICE, and without it nothing but a little speed is lost.
+func widenTimerSlack() {
+	threads, _ := os.ReadDir("/proc/self/task")
+	for _, thread := range threads {
+		_ = os.WriteFile("/proc/"+thread.Name()+"/timerslack_ns", strconv.AppendInt(nil, int64(timerSlack), 10), 0)
+	}
 }
 
 // lockLimit raises the limit on locked memory as far as we may, and returns it in bytes,
