@@ -68,7 +68,8 @@ type job struct {
 	Job
 	ctx  context.Context
 	stop context.CancelFunc
-	done chan struct{}
+	open sync.WaitGroup // its sockets
+	done chan struct{}  // closed once they are, so that their ports are free
 
 	mu    sync.Mutex
 	tally Tally
@@ -82,7 +83,11 @@ func (j *job) count(update func(*Tally)) {
 
 // own closes c when the job ends or is stopped.
 func (j *job) own(c io.Closer) {
-	context.AfterFunc(j.ctx, func() { _ = c.Close() })
+	j.open.Add(1)
+	context.AfterFunc(j.ctx, func() {
+		defer j.open.Done()
+		_ = c.Close()
+	})
 }
 
 func (j *job) pause(d time.Duration) {
@@ -137,6 +142,7 @@ func (a *Agent) Begin(spec Job, s *Started) error {
 			}
 		})
 		j.stop()
+		j.open.Wait()
 		close(j.done)
 	}()
 	return nil
