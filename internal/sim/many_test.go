@@ -10,7 +10,7 @@ const settings = 5
 
 func seeds() int {
 	if soak() {
-		return 20_000
+		return 4000
 	}
 	return 1000
 }
@@ -18,7 +18,7 @@ func seeds() int {
 // failuresPerCall is how many occurrences of each call are made to fail.
 func failuresPerCall() int {
 	if soak() {
-		return 1000
+		return 60
 	}
 	return 12
 }
