@@ -96,8 +96,8 @@ func TestRunningWorkersMissNoWakeUp(t *testing.T) {
 		a.Start()
 		b.Start()
 		for i := range 50 {
-			if i%20 == 1 {
-				time.Sleep(2*sendCheckPeriod + hotSleep) // into the sleep that has no deadline
+			if i%30 == 1 {
+				time.Sleep(2*sendCheckPeriod + hotPeriod) // until both are parked, with no deadline
 			}
 			a.send(1, 100)
 			select {
