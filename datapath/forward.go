@@ -14,7 +14,7 @@ import (
 
 // A send slot is laid out so that a packet, read once, is in place for either kind of frame:
 //
-//	extended   header (4) | record length (4) | offload header (10) | packet
+//	extended   header (4) | packet length (2) | offload header (10) | packet
 //	RFC 4755                                        | header (4) | packet
 const (
 	recordAt = wire.HeaderLen + wire.RecordHeaderLen
@@ -132,7 +132,8 @@ func (w *Worker) sendConnected(l *lane, out *outgoing) {
 	switch {
 	case c == nil:
 		w.awaitConnection(l, parkedPacket{offload: out.offload, bytes: out.bytes})
-	case c.terms.Features.Has(wire.FeatureOffload) && out.offload.WireLen(out.bytes) <= c.terms.MTU:
+	case c.terms.Features.Has(wire.FeatureOffload) && out.offload.WireLen(out.bytes) <= c.terms.MTU &&
+		len(out.bytes) <= wire.MaxRecordPacket:
 		w.queuePacket(c, out.offload, out.bytes)
 	default:
 		w.finish(carrier{conn: c}, c.terms.MTU, out)

@@ -108,7 +108,7 @@ func (w *Worker) receiveExtension(c *Conn, in *arrival, kind wire.Kind, payload 
 	case kind == wire.KindRecords && features.Has(wire.FeatureOffload|wire.FeatureBatch):
 		for more := true; more; more = len(payload) > 0 {
 			record, rest, ok := wire.NextRecord(payload)
-			if !ok || len(record) < packet.OffloadLen {
+			if !ok {
 				w.dropRx(stats.DropMalformed)
 				return
 			}

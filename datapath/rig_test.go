@@ -337,7 +337,7 @@ func recordsOf(records ...[]byte) []byte {
 	frame := make([]byte, wire.HeaderLen)
 	wire.PutExtensionHeader(frame, wire.KindRecords)
 	for _, record := range records {
-		frame = append(binary.BigEndian.AppendUint32(frame, uint32(len(record))), record...)
+		frame = append(binary.BigEndian.AppendUint16(frame, uint16(len(record)-packet.OffloadLen)), record...)
 	}
 	return frame
 }

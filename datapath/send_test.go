@@ -219,3 +219,10 @@ func TestNoAllocationPerPacket(t *testing.T) {
 		})
 	}
 }
+
+// One byte more would be a further packet on the wire, for every full-sized message.
+func TestAFullPacketMakesAMessageOf64KiB(t *testing.T) {
+	if size := packetAt + 65520; size != 64<<10 {
+		t.Errorf("a packet of the default MTU makes a message of %d bytes", size)
+	}
+}

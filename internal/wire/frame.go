@@ -21,19 +21,26 @@ func PutExtensionHeader(frame []byte, kind Kind) {
 // ExtensionKind returns the kind of a frame that ParseHeader found to be of TypeExtension.
 func ExtensionKind(frame []byte) Kind { return Kind(binary.BigEndian.Uint16(frame[2:])) }
 
-// RecordHeaderLen is the size of the length in front of each record.
-const RecordHeaderLen = 4
+// A record is an offload header and an IP packet, behind the packet's length. That takes two
+// bytes so that a packet of the default MTU makes a message of exactly 64 KiB: one byte more
+// would cost a further packet on the wire.
+const (
+	RecordHeaderLen = 2
+	MaxRecordPacket = 0xffff
 
-// PutRecordHeader starts a record of n bytes.
-func PutRecordHeader(b []byte, n int) { binary.BigEndian.PutUint32(b, uint32(n)) }
+	recordOffloadLen = 10
+)
+
+// PutRecordHeader starts a record of n bytes, its offload header included.
+func PutRecordHeader(b []byte, n int) { binary.BigEndian.PutUint16(b, uint16(n-recordOffloadLen)) }
 
 // NextRecord splits the first record off the payload of a KindRecords frame.
 func NextRecord(payload []byte) (record, rest []byte, ok bool) {
 	if len(payload) < RecordHeaderLen {
 		return nil, nil, false
 	}
-	n, rest := binary.BigEndian.Uint32(payload), payload[RecordHeaderLen:]
-	if uint64(n) > uint64(len(rest)) {
+	n, rest := recordOffloadLen+int(binary.BigEndian.Uint16(payload)), payload[RecordHeaderLen:]
+	if n > len(rest) {
 		return nil, nil, false
 	}
 	return rest[:n], rest[n:], true

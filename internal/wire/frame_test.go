@@ -5,7 +5,10 @@ import (
 	"testing"
 )
 
-const recordsVector = "88b5 0001  00000002 aabb  00000000  00000001 cc"
+const (
+	noOffload     = " 00000000 00000000 0000 "
+	recordsVector = "88b5 0001  0002" + noOffload + "aabb  0000" + noOffload + " 0001" + noOffload + "cc"
+)
 
 func TestExtensionVectors(t *testing.T) {
 	for kind, digits := range map[Kind]string{
@@ -23,19 +26,19 @@ func TestRecordVectors(t *testing.T) {
 	payload := vector(t, recordsVector)[HeaderLen:]
 	for _, want := range []string{"\xaa\xbb", "", "\xcc"} {
 		record, rest, ok := NextRecord(payload)
-		if !ok || string(record) != want {
+		if !ok || string(record) != string(vector(t, noOffload))+want {
 			t.Fatalf("%x begins with %x, %t", payload, record, ok)
 		}
 		payload = rest
 	}
-	for _, digits := range []string{"", "000000", "00000002 aa", "ffffffff aa"} {
+	for _, digits := range []string{"", "00", "0000 00", "0002" + noOffload + "aa", "ffff" + noOffload + "aa"} {
 		if _, _, ok := NextRecord(vector(t, digits)); ok {
 			t.Errorf("%s passes for a record", digits)
 		}
 	}
 	header := make([]byte, RecordHeaderLen)
-	if PutRecordHeader(header, 65546); !bytes.Equal(header, vector(t, "0001000a")) {
-		t.Errorf("65546 is written as %x", header)
+	if PutRecordHeader(header, 65530); !bytes.Equal(header, vector(t, "fff0")) {
+		t.Errorf("65530 is written as %x", header)
 	}
 }
 
