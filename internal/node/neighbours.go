@@ -315,7 +315,7 @@ func (n link) Resolved(ip netip.Addr, found neighbour.Neighbour) {
 		}
 		h = &hop{peer: p}
 		n.hops[ip] = h
-		p.addrs = append(p.addrs, ip)
+		p.addrs, p.hadAddress = append(p.addrs, ip), true
 	}
 	h.lost = false
 	// Only a peer's sole address is kept when lost, since nothing else would ever remove it.

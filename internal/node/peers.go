@@ -32,9 +32,10 @@ type peer struct {
 
 	// Of a learned one.
 	neighbour.Neighbour
-	addrs    []netip.Addr // whose hop names it
-	way      way
-	forgetAt time.Time // zero while it has a live address
+	addrs      []netip.Addr // whose hop names it
+	hadAddress bool
+	way        way
+	forgetAt   time.Time // zero while it has a live address
 }
 
 func (p *peer) isStatic() bool { return p.underlay.IsValid() }
@@ -193,7 +194,8 @@ func (n *Node) collectPeers() time.Time {
 	n.peers.learned = slices.DeleteFunc(n.peers.learned, func(p *peer) bool {
 		if deadline.Due(p.forgetAt, n.now) {
 			info := n.conns.Peer(p.id)
-			diedLately := info.State == status.PeerDown && len(p.addrs) == 0 && info.Terms.MTU != 0 &&
+			// One whose addresses went to another node is superseded, and no news.
+			diedLately := info.State == status.PeerDown && !p.hadAddress && info.Terms.MTU != 0 &&
 				n.now.Sub(info.Since) < downGrace
 			if info.Connections == 0 && !diedLately {
 				n.forgetLearned(p)

@@ -271,7 +271,7 @@ func (m *machine) describe() string {
 		nonZero(stats.Named[stats.Close](s.Closes[:])), nonZero(stats.Named[stats.Event](s.Events[:])))
 	for _, p := range link.Peers {
 		if p.State != status.PeerIdle {
-			text += fmt.Sprintf("\n  peer %s is %s: %s", p.Name, p.State, p.LastError)
+			text += fmt.Sprintf("\n  peer %s %v is %s: %s", p.Name, p.Prefixes, p.State, p.LastError)
 		}
 	}
 	return text
