@@ -62,7 +62,7 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 		return nil, hca.Binding{}, err
 	}
 	if chosen.device.SoftRoCE {
-		if err := tendSoftRoCE(chosen.device.Name, binding.GID.Ifindex, cfg.RepairRXE, closeAll); err != nil {
+		if err := tendSoftRoCE(chosen.device.Name, cfg.RepairRXE, closeAll); err != nil {
 			return nil, hca.Binding{}, err
 		}
 	}

@@ -81,6 +81,32 @@ func TestBindingFollowsThePort(t *testing.T) {
 	refused(t, config.Default(), "rxe0:1 is down", port.ErrDown)
 }
 
+func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
+	rxetest.Run(t, "modprobe 8021q && ip link add link eth0 name eth0.100 up type vlan id 100 && "+
+		"ip address add 203.0.113.1/24 dev eth0.100")
+	defer rxetest.Run(t, "ip link delete eth0.100")
+	cfg := config.Default()
+	cfg.Discovery, cfg.Listen = config.Off, netip.MustParseAddrPort("203.0.113.1:4755")
+	dev, binding := open(t, cfg)
+	rxetest.Run(t, "ip link set eth0 down")
+	if err := binding.Check(dev); !errors.Is(err, port.ErrDown) {
+		t.Errorf("got %v", err)
+	}
+	rxetest.OK(t, dev.Close())
+	rxetest.Run(t, "ip link set eth0 up")
+	rxetest.Eventually(t, func() error {
+		_, _, err := port.Open(cfg)
+		if err == nil {
+			t.Fatal("the device was not made anew")
+		}
+		if strings.Contains(err.Error(), "since eth0 was taken down, so it was made anew") {
+			return nil
+		}
+		return err
+	})
+	open(t, cfg)
+}
+
 func TestNoPermission(t *testing.T) {
 	open(t, config.Default())
 	for _, node := range []string{"/dev/infiniband/uverbs0", "/dev/infiniband/rdma_cm"} {

@@ -3,7 +3,9 @@ package port
 import (
 	"encoding/binary"
 	"fmt"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -25,13 +27,13 @@ var suspects sync.Map
 
 // tendSoftRoCE calls closeOurs and returns an error if a device cannot be used as it is.
 // A mere suspect that cannot be made anew is given the benefit of the doubt.
-func tendSoftRoCE(device string, ifindex int, repair bool, closeOurs func()) error {
+func tendSoftRoCE(device string, repair bool, closeOurs func()) error {
 	_, suspect := suspects.LoadAndDelete(device)
 	if !isDeaf(device) && (!suspect || !repair || isInUse(device, 1)) {
 		return nil
 	}
 	closeOurs()
-	return revive(device, ifindex, repair)
+	return revive(device, repair)
 }
 
 // isDeaf reports whether a device's queue pair 1 is in error. If the kernel does not say, it is not.
@@ -68,12 +70,13 @@ func attribute(attributes []byte, kind uint16) []byte {
 
 // revive makes a deaf device anew, if that is allowed and nobody uses it. It always returns an
 // error that says how things stand: the port has to be opened again in any case.
-func revive(device string, ifindex int, allowed bool) error {
-	netdev, err := netlink.LinkByIndex(ifindex)
+func revive(device string, allowed bool) error {
+	// Not the interface of our GID, which may be a VLAN: the kernel puts no device on one.
+	parent, err := os.ReadFile("/sys/class/infiniband/" + device + "/parent")
 	if err != nil {
-		return absent("the network interface of %s is gone: check `ip link`", device)
+		return absent("cannot find the network interface of %s (%v): check `rdma link`", device, err)
 	}
-	name := netdev.Attrs().Name
+	name := strings.TrimSpace(string(parent))
 	byHand := func(why string) error {
 		return down("SoftRoCE device %s makes no connections since %s was taken down, and %s: "+
 			"run `rdma link delete %[1]s; rdma link add %[1]s type rxe netdev %[2]s`", device, name, why)
