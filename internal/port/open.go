@@ -6,12 +6,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"slices"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
@@ -47,7 +45,7 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 	if len(ports) == 0 {
 		return nil, hca.Binding{}, cmp.Or(unusable, absent("no RDMA device has a port: check `rdma link`"))
 	}
-	addresses, err := hostAddresses()
+	addresses, err := hostAddresses(dumpHost)
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
@@ -156,33 +154,4 @@ func checkRDMACM() error {
 		}
 	}
 	return checkNode(node)
-}
-
-func hostAddresses() ([]address, error) {
-	const ipoibAddrLen = 20 // flags, QPN, subnet prefix, port GUID
-	links, linkErr := netlink.LinkList()
-	addrs, addrErr := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	if err := cmp.Or(linkErr, addrErr); errors.Is(err, netlink.ErrDumpInterrupted) {
-		return nil, absent("the host's addresses changed while they were read: try again")
-	} else if err != nil {
-		return nil, fmt.Errorf("cannot read the host's addresses (%w): allow netlink sockets", err)
-	}
-	byIndex := map[int]*netlink.LinkAttrs{}
-	for _, link := range links {
-		byIndex[link.Attrs().Index] = link.Attrs()
-	}
-	var addresses []address
-	for _, addr := range addrs {
-		ip, ok := netip.AddrFromSlice(addr.IP)
-		link := byIndex[addr.LinkIndex]
-		if !ok || link == nil {
-			continue
-		}
-		a := address{ip: ip.Unmap(), ifindex: link.Index, ifname: link.Name, tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
-		if len(link.HardwareAddr) == ipoibAddrLen {
-			a.portGUID = [8]byte(link.HardwareAddr[12:])
-		}
-		addresses = append(addresses, a)
-	}
-	return addresses, nil
 }

@@ -1,0 +1,54 @@
+package port
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// dumpAttempts bounds the retries of a dump that changes keep interrupting.
+const dumpAttempts = 3
+
+func dumpHost() ([]netlink.Link, []netlink.Addr, error) {
+	links, linkErr := netlink.LinkList()
+	addrs, addrErr := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	return links, addrs, cmp.Or(linkErr, addrErr)
+}
+
+func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]address, error) {
+	for range dumpAttempts {
+		links, addrs, err := dump()
+		if err == nil {
+			return addressesOf(links, addrs), nil
+		}
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
+			return nil, fmt.Errorf("cannot read the host's addresses (%w): allow netlink sockets", err)
+		}
+	}
+	return nil, down("the host's addresses keep changing while they are read: wait for them to settle")
+}
+
+func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []address) {
+	const ipoibAddrLen = 20 // flags, QPN, subnet prefix, port GUID
+	byIndex := map[int]*netlink.LinkAttrs{}
+	for _, link := range links {
+		byIndex[link.Attrs().Index] = link.Attrs()
+	}
+	for _, addr := range addrs {
+		ip, ok := netip.AddrFromSlice(addr.IP)
+		link := byIndex[addr.LinkIndex]
+		if !ok || link == nil {
+			continue
+		}
+		a := address{ip: ip.Unmap(), ifindex: link.Index, ifname: link.Name, tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
+		if len(link.HardwareAddr) == ipoibAddrLen {
+			a.portGUID = [8]byte(link.HardwareAddr[12:])
+		}
+		addresses = append(addresses, a)
+	}
+	return addresses
+}

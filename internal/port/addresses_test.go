@@ -1,0 +1,30 @@
+package port
+
+import (
+	"errors"
+	"net"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+)
+
+func addrOn(index int) netlink.Addr {
+	return netlink.Addr{IPNet: &net.IPNet{IP: net.IPv4(192, 0, 2, byte(index))}, LinkIndex: index}
+}
+
+func TestInterruptedDumps(t *testing.T) {
+	read := func(interruptions int) ([]address, error) {
+		return hostAddresses(func() ([]netlink.Link, []netlink.Addr, error) {
+			if interruptions--; interruptions >= 0 {
+				return nil, nil, netlink.ErrDumpInterrupted
+			}
+			return []netlink.Link{&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 2}}}, []netlink.Addr{addrOn(2)}, nil
+		})
+	}
+	if got, err := read(2); err != nil || len(got) != 1 {
+		t.Errorf("after two: %v, %v", got, err)
+	}
+	if _, err := read(1000); !errors.Is(err, ErrDown) {
+		t.Errorf("without end: %v", err)
+	}
+}
