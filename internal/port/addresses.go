@@ -35,8 +35,13 @@ func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]addre
 func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []address) {
 	const ipoibAddrLen = 20 // flags, QPN, subnet prefix, port GUID
 	byIndex := map[int]*netlink.LinkAttrs{}
+	vlans := map[int]bool{}
 	for _, link := range links {
-		byIndex[link.Attrs().Index] = link.Attrs()
+		attrs := link.Attrs()
+		byIndex[attrs.Index] = attrs
+		if link.Type() == "vlan" {
+			vlans[attrs.Index], vlans[attrs.MasterIndex] = true, true
+		}
 	}
 	for _, addr := range addrs {
 		ip, ok := netip.AddrFromSlice(addr.IP)
@@ -45,6 +50,7 @@ func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []addres
 			continue
 		}
 		a := address{ip: ip.Unmap(), ifindex: link.Index, ifname: link.Name, tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
+		a.vlan = vlans[link.Index]
 		if len(link.HardwareAddr) == ipoibAddrLen {
 			a.portGUID = [8]byte(link.HardwareAddr[12:])
 		}

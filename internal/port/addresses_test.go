@@ -28,3 +28,14 @@ func TestInterruptedDumps(t *testing.T) {
 		t.Errorf("without end: %v", err)
 	}
 }
+
+func TestVLANsAreKnown(t *testing.T) {
+	got := addressesOf([]netlink.Link{
+		&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 2}},
+		&netlink.Vlan{LinkAttrs: netlink.LinkAttrs{Index: 3, ParentIndex: 2, MasterIndex: 4}},
+		&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Index: 4}},
+	}, []netlink.Addr{addrOn(2), addrOn(3), addrOn(4)})
+	if len(got) != 3 || got[0].vlan || !got[1].vlan || !got[2].vlan {
+		t.Errorf("got %+v", got)
+	}
+}

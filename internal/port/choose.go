@@ -29,6 +29,7 @@ type address struct {
 	ifindex   int
 	ifname    string
 	tentative bool    // duplicate address detection has not passed it
+	vlan      bool    // the interface is a VLAN, or a bridge or bond that holds one
 	portGUID  [8]byte // of the port under a kernel IPoIB interface
 }
 
@@ -173,26 +174,40 @@ func (c candidate) chooseGID(cfg config.Config, addresses []address) (verbs.GIDE
 		}
 		return verbs.GIDEntry{}, absent("RDMA port %v has no GID yet: check that a subnet manager is running", c)
 	case cfg.GID.IsValid():
-		return c.firstReady(c.entriesOf(cfg.GID), addresses,
-			absent("--gid %v is not an address of the network interface of %v: add it, or choose another", cfg.GID, c))
+		entries := c.entriesOf(cfg.GID)
+		if len(entries) > 1 { // a VLAN shares its link-local address with the interface beneath
+			addresses = onSegment(cfg, addresses)
+		}
+		return c.firstReady(entries, addresses,
+			absent("--gid %v is not an address of the network interface of %v: add it, choose another, or name a VLAN with --listen", cfg.GID, c))
 	case cfg.Discovers():
 		// IPoIB's groups are IPv6 addresses, so their source must be one too.
 		linkLocal := c.entries(func(a netip.Addr) bool { return a.Is6() && a.IsLinkLocalUnicast() })
-		if listens { // a port may carry several VLANs
-			linkLocal = slices.DeleteFunc(linkLocal, func(g verbs.GIDEntry) bool {
-				return !slices.ContainsFunc(addresses, func(a address) bool { return a.is(listen) && a.ifindex == g.Ifindex })
-			})
-		}
-		return c.firstReady(linkLocal, addresses,
-			absent("RDMA port %v has no link-local RoCE v2 GID, which discovery needs: enable IPv6 on its network interface, or use --peer", c))
+		return c.firstReady(linkLocal, onSegment(cfg, addresses),
+			absent("RDMA port %v has no link-local RoCE v2 GID, which discovery needs: enable IPv6 on its network interface, name a VLAN with --listen, or use --peer", c))
 	case listens:
-		return c.firstReady(c.entriesOf(listen), addresses,
+		return c.firstReady(c.entriesOf(listen), onSegment(cfg, addresses),
 			absent("RDMA port %v has no RoCE v2 GID for --listen %v: check `ibv_devinfo -v`; RoCE v1 is not supported", c, listen))
 	default:
 		routable := c.entries(func(a netip.Addr) bool { return !a.IsLinkLocalUnicast() })
-		return c.firstReady(append(routable, all...), addresses,
-			absent("RDMA port %v has no RoCE v2 GID: give its network interface an IP address", c))
+		return c.firstReady(append(routable, all...), onSegment(cfg, addresses),
+			absent("RDMA port %v has no RoCE v2 GID: give its network interface an IP address, or name a VLAN with --listen", c))
 	}
+}
+
+// onSegment keeps the addresses of the interface that has --listen, or without that, those on no VLAN.
+// A port lists its VLANs' GIDs too, and one that is ready sooner must not draw the node there.
+func onSegment(cfg config.Config, addresses []address) []address {
+	listen, listens := listenAddr(cfg)
+	named := map[int]bool{}
+	for _, a := range addresses {
+		if a.is(listen) {
+			named[a.ifindex] = true
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(addresses), func(a address) bool {
+		return listens && !named[a.ifindex] || !listens && a.vlan
+	})
 }
 
 // firstReady returns the first RoCE GID that can send and receive. The kernel also lists

@@ -40,7 +40,7 @@ func newWorld() *world {
 		},
 		addresses: []address{
 			{ip: ip("fe80::1"), ifindex: 2}, {ip: ip("192.0.2.1"), ifindex: 2},
-			{ip: ip("fe80::2"), ifindex: 3, ifname: "vlan"}, {ip: ip("2001:db8::1"), ifindex: 3},
+			{ip: ip("fe80::2"), ifindex: 3, ifname: "vlan", vlan: true}, {ip: ip("2001:db8::1"), ifindex: 3, vlan: true},
 			{ip: ip("203.0.113.1"), ifindex: 4, portGUID: [8]byte{7: 9}}, {ip: ip("198.51.100.1"), ifindex: 5},
 		},
 	}
@@ -49,6 +49,11 @@ func newWorld() *world {
 func (w *world) listen(addr string) { w.Listen = netip.AddrPortFrom(ip(addr), config.DefaultPort) }
 func (w *world) static()            { w.Peers = []config.Peer{{}} }
 func (w *world) native()            { w.Device, w.CM = "ib0", config.Native }
+
+// twin gives the VLAN the link-local address of the interface beneath, as the kernel does.
+func (w *world) twin() {
+	w.addresses[2].ip, w.ports[1].gids[5].GID = ip("fe80::1"), verbs.GIDFromAddr(ip("fe80::1"))
+}
 
 func TestChoose(t *testing.T) {
 	for name, test := range map[string]struct {
@@ -68,6 +73,14 @@ func TestChoose(t *testing.T) {
 		"full member first":     {func(w *world) { w.native(); w.PKey = 1 }, "ib0:1 gid 0 pkey 3", nil},
 		"limited member":        {func(w *world) { w.native(); w.PKey = 0x8002 }, "ib0:1 gid 0 pkey 2=2", nil},
 		"over kernel IPoIB":     {func(w *world) { w.static(); w.listen("203.0.113.1") }, "ib0:1 gid 0 pkey 4", nil},
+
+		"gid on a VLAN":       {func(w *world) { w.GID = ip("fe80::2") }, "gid 7", nil},
+		"twin by its zone":    {func(w *world) { w.twin(); w.static(); w.listen("fe80::1%vlan") }, "gid 7", nil},
+		"twin gid and listen": {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.listen("2001:db8::1") }, "gid 7", nil},
+		"twin gid is late":    {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.addresses[0].tentative = true }, "tentative", ErrDown},
+		"VLAN is ready first": {func(w *world) { w.addresses[0].tentative = true }, "tentative", ErrDown},
+		"only a VLAN":         {func(w *world) { w.addresses = w.addresses[2:] }, "VLAN with --listen", ErrAbsent},
+		"static, only a VLAN": {func(w *world) { w.static(); w.addresses = w.addresses[2:] }, "VLAN with --listen", ErrAbsent},
 
 		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
 		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
