@@ -109,18 +109,28 @@ func (d *daemon) run(ctx context.Context) error {
 	d.iface.device = device
 	stored := d.systemd.reclaim(d.config.Interface, device.Adopted())
 
-	if d.config.MetricsListen != "" {
-		server, err := metrics.Listen(d.config.MetricsListen, d)
-		if err != nil {
-			return err
-		}
-		defer server.Close()
+	// Whatever can be found wrong with the address is found before the interface is touched.
+	var scrapes *metrics.Server
+	defer func() { _ = scrapes.Close() }()
+	onOverlay := metricsOnOverlay(d.config)
+	if onOverlay {
+		err = checkMetricsPort(ctx, d.config.MetricsListen)
+	} else if d.config.MetricsListen != "" {
+		scrapes, err = metrics.Listen(d.config.MetricsListen, d)
+	}
+	if err != nil {
+		return err
 	}
 	defer d.closeNode()
 	if err := d.start(time.Now()); err != nil {
 		return err
 	}
 	defer d.tidyInterface()
+	if onOverlay {
+		if scrapes, err = metrics.Listen(d.config.MetricsListen, d); err != nil {
+			return err
+		}
+	}
 	// Last, so that whoever reaches the socket finds a daemon that has started.
 	server, err := control.Listen(d.config.Interface, d.config.Netns, d)
 	if err != nil {
