@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net"
+	"net/netip"
 	"runtime"
 	"strings"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/control"
+	"ipoibd/internal/fake"
 	"ipoibd/internal/hca"
 	"ipoibd/internal/host/hosttest"
 	"ipoibd/internal/stats"
@@ -128,6 +130,31 @@ func TestLossOfThePortIsOutlasted(t *testing.T) {
 	if now := ip(t, "route show"); interfaceIndex() != index || now != routes {
 		t.Errorf("the index went from %d to %d, and routes from\n%s to\n%s", index, interfaceIndex(), routes, now)
 	}
+}
+
+// loseHome starts a daemon beside a second adapter, and takes the first away.
+func loseHome(t *testing.T, listen string) *rig {
+	t.Helper()
+	fabric := newFabric(t)
+	r := newRig(t, fabric, 1)
+	r.spare, r.file.Listen = fabric.AddAdapter(fake.AdapterConfig{}), netip.MustParseAddrPort(listen)
+	r.start().absent.Store(true)
+	r.adapter.Fatal()
+	return r
+}
+
+func TestTheDaemonWaitsForItsOwnPort(t *testing.T) {
+	r := loseHome(t, "0.0.0.0:4755")
+	r.awaitProblem("keeps to port fake0:1")
+	r.absent.Store(false)
+	if r.awaitHealthy(); r.status().Device != "fake0" {
+		t.Errorf("it runs on %s", r.status().Device)
+	}
+}
+
+func TestTheDaemonFollowsItsListenAddress(t *testing.T) {
+	r := loseHome(t, "192.0.2.1:4755")
+	eventually(t, "it runs on the other adapter", func() bool { return r.status().Device == "fake1" })
 }
 
 func TestPacketsFromAnOutageAreNotSentLate(t *testing.T) {

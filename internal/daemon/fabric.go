@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"errors"
+	"fmt"
 	"time"
 
 	"ipoibd/datapath"
@@ -59,18 +60,23 @@ func (d *daemon) tendFabric(now time.Time) (next time.Time) {
 	return next
 }
 
-// openHomePort keeps to the port that was chosen first, for as long as it exists.
-// Otherwise the daemon would move to another fabric whenever its own port went down.
+// openHomePort keeps to the port that was chosen first, since another may be on another fabric.
+// Only an address in --listen or --gid, which names the fabric, is followed to another port.
 func (d *daemon) openHomePort() (*rdmaPort, error) {
 	f := &d.fabric
-	if f.homeDevice != "" {
-		home := d.config
-		home.Device, home.DevicePort = f.homeDevice, f.homePort
-		if p, err := f.open(home, &d.stats); !errors.Is(err, hca.ErrAbsent) || d.config.Device != "" {
-			return p, err
-		}
+	if f.homeDevice == "" {
+		return f.open(d.config, &d.stats)
 	}
-	return f.open(d.config, &d.stats)
+	home := d.config
+	home.Device, home.DevicePort = f.homeDevice, f.homePort
+	p, err := f.open(home, &d.stats)
+	if !errors.Is(err, hca.ErrAbsent) || d.config.Device != "" {
+		return p, err
+	}
+	if listen := d.config.Listen.Addr(); listen.IsValid() && !listen.Unmap().IsUnspecified() || d.config.GID.IsValid() {
+		return f.open(d.config, &d.stats)
+	}
+	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)
 }
 
 // openNode opens the port and makes a node on it, ready for startNode.

@@ -60,6 +60,7 @@ type rig struct {
 	*daemon
 	t       *testing.T
 	adapter *fake.Adapter
+	spare   *fake.Adapter // if set, the choice while adapter is absent and no device is named
 	level   slog.LevelVar
 	logged  logBuffer
 	manager *systemd
@@ -106,20 +107,24 @@ func startPair(t *testing.T) (near, far *rig) {
 }
 
 func (r *rig) openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
-	binding := r.adapter.Binding()
+	adapter, absent := r.adapter, r.absent.Load()
+	if absent && r.spare != nil && cfg.Device == "" {
+		adapter, absent = r.spare, false
+	}
+	binding := adapter.Binding()
 	switch {
-	case r.absent.Load():
+	case absent:
 		return nil, fmt.Errorf("the device is %w", hca.ErrAbsent)
 	case !binding.Attr.Active:
 		return nil, fmt.Errorf("the port is %w", hca.ErrDown)
 	}
-	p := newRDMAPort(r.adapter.Open(), binding)
+	p := newRDMAPort(adapter.Open(), binding)
 	if cfg.Discovers() {
-		p.subnet = r.adapter.OpenSubnet()
+		p.subnet = adapter.OpenSubnet()
 		p.owned = append(p.owned, p.subnet)
 	}
 	p.listen = func(verbs.QPN) (signalling.Signaller, error) {
-		signaller := r.adapter.OpenRDMACM(cfg.Listen.Port(), counters)
+		signaller := adapter.OpenRDMACM(cfg.Listen.Port(), counters)
 		p.fds = append(p.fds, signaller.Port().FD())
 		return signaller, nil
 	}
