@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -66,76 +67,120 @@ func (d *Device) Apply(s Settings) error {
 	}
 	_, addresses := difference(before.addresses, nil)
 	_, routes := difference(before.routes, nil)
-	if undoErr := d.converge(Settings{before.MTU, addresses, routes}, before.Up); undoErr != nil {
+	old := Settings{before.MTU, addresses, routes}
+	// What we added goes even if something old cannot be put back.
+	if undoErr := cmp.Or(d.extend(old, before.Up), d.trim(old, before.Up)); undoErr != nil {
 		return fmt.Errorf("%w (and undoing the change failed: %w)", err, undoErr)
 	}
 	return err
 }
 
 // Converge brings the interface up, adds what it lacks of s, and removes what this or an
-// earlier run added and s does not have. It touches nothing else. It does as much as
-// it can and returns the first failure.
-func (d *Device) Converge(s Settings) error { return d.converge(s, true) }
+// earlier run added and s does not have. It touches nothing else. It adds as much as it can and
+// returns the first failure, but removes nothing after one: an address takes the host's routes
+// with it, an MTU below 1280 takes the host's IPv6 addresses, and no undoing brings those back.
+func (d *Device) Converge(s Settings) error {
+	if err := d.extend(s, true); err != nil {
+		return err
+	}
+	return d.trim(s, true)
+}
 
-func (d *Device) converge(s Settings, up bool) error {
+// extend sets the state, raises the MTU, and adds whatever needs nothing removed first.
+func (d *Device) extend(s Settings, up bool) error {
 	link, err := d.link()
 	if err != nil {
 		return err
 	}
-	setMTU := func() error {
-		if err := d.links.LinkSetMTU(link, s.MTU); err != nil {
-			return d.failed(fmt.Sprintf("set MTU %d on", s.MTU), err)
-		}
-		return nil
-	}
-	// An MTU below 1280 wipes out IPv6, the host's addresses too, and no undoing brings them
-	// back. So the MTU is raised first, and lowered last if all else went well.
+	var mtuErr error
 	if s.MTU > link.Attrs().MTU {
-		err = setMTU()
+		mtuErr = d.setMTU(link, s.MTU)
 	}
 	setState := d.links.LinkSetDown
 	if up {
 		setState = d.links.LinkSetUp
 	}
-	if stateErr := setState(link); stateErr != nil {
-		return d.failed("set the state of", stateErr)
+	if err := setState(link); err != nil {
+		return d.failed("set the state of", err)
 	}
-	err = cmp.Or(err, d.convergeAddresses(s.Addresses), d.convergeRoutes(s))
-	if err == nil && s.MTU < link.Attrs().MTU {
-		err = setMTU()
-	}
-	return err
-}
-
-func (d *Device) convergeAddresses(wanted []netip.Prefix) error {
 	present, err := d.readAddresses()
 	if err != nil {
 		return err
 	}
-	missing, surplus := difference(present, wanted)
-	// New addresses come before old ones go, since the last IPv4 address takes every route
-	// with it. But IPv6 cannot hold one address under two lengths.
-	var early, late []netip.Prefix
-	for _, old := range surplus {
-		if old.Addr().Is6() && slices.ContainsFunc(missing, func(p netip.Prefix) bool { return p.Addr() == old.Addr() }) {
-			early = append(early, old)
-		} else {
-			late = append(late, old)
-		}
+	_, surplus := difference(present, s.Addresses)
+	s.Addresses = slices.DeleteFunc(slices.Clone(s.Addresses), clashesWith(surplus))
+	missing, _ := difference(present, s.Addresses)
+	addressErr := d.addAddresses(missing)
+	_, routeErr := d.addRoutes(s, up)
+	return cmp.Or(mtuErr, addressErr, routeErr)
+}
+
+// trim removes what is ours and not in s, adds what that stood in the way of, and lowers the MTU.
+func (d *Device) trim(s Settings, up bool) error {
+	link, err := d.link()
+	if err != nil {
+		return err
 	}
+	present, err := d.readAddresses()
+	if err != nil {
+		return err
+	}
+	missing, surplus := difference(present, s.Addresses)
+	inTheWay := clashesWith(missing)
+	others := slices.DeleteFunc(slices.Clone(surplus), inTheWay)
+	if err := d.removeAddresses(slices.DeleteFunc(surplus, func(p netip.Prefix) bool { return !inTheWay(p) })); err != nil {
+		return err
+	}
+	if err := d.addAddresses(missing); err != nil {
+		return err
+	}
+	if err := d.removeAddresses(others); err != nil {
+		return err
+	}
+	// Once more, since the old addresses may have taken routes with them.
+	surplus, err = d.addRoutes(s, up)
+	if err := cmp.Or(err, d.change("remove the route to %s from", d.rt.routeRequest, unix.RTM_DELROUTE, 0, surplus)); err != nil {
+		return err
+	}
+	if s.MTU < link.Attrs().MTU {
+		return d.setMTU(link, s.MTU)
+	}
+	return nil
+}
+
+// clashesWith matches an IPv6 address that is among others, since IPv6 cannot hold one under two lengths.
+func clashesWith(others []netip.Prefix) func(netip.Prefix) bool {
+	return func(p netip.Prefix) bool {
+		return p.Addr().Is6() && slices.ContainsFunc(others, func(o netip.Prefix) bool { return o.Addr() == p.Addr() })
+	}
+}
+
+func (d *Device) setMTU(link netlink.Link, mtu int) error {
+	if err := d.links.LinkSetMTU(link, mtu); err != nil {
+		return d.failed(fmt.Sprintf("set MTU %d on", mtu), err)
+	}
+	return nil
+}
+
+func (d *Device) addAddresses(missing []netip.Prefix) error {
 	for _, prefix := range missing {
 		d.added[prefix] = true
 	}
-	return cmp.Or(
-		d.change("remove address %s from", d.rt.addressRequest, unix.RTM_DELADDR, 0, early),
-		d.change("add address %s to", d.rt.addressRequest, unix.RTM_NEWADDR, exclusive, missing),
-		d.change("remove address %s from", d.rt.addressRequest, unix.RTM_DELADDR, 0, late))
+	return d.change("add address %s to", d.rt.addressRequest, unix.RTM_NEWADDR, exclusive, missing)
 }
 
-func (d *Device) convergeRoutes(s Settings) error {
+func (d *Device) removeAddresses(surplus []netip.Prefix) error {
+	return d.change("remove address %s from", d.rt.addressRequest, unix.RTM_DELADDR, 0, surplus)
+}
+
+// addRoutes adds the routes that s needs, and returns those of ours that it does not.
+func (d *Device) addRoutes(s Settings, up bool) (surplus []netip.Prefix, err error) {
+	if !up { // it can have none
+		return nil, nil
+	}
 	routes, err := d.readRoutes()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	// The kernel does not make a subnet's route again once it is flushed, so one of ours stands in.
 	// Any table counts, since a VRF takes those routes into its own.
@@ -143,9 +188,7 @@ func (d *Device) convergeRoutes(s Settings) error {
 		return slices.ContainsFunc(routes, func(r route) bool { return r.destination == subnet && !r.marked })
 	})
 	missing, surplus := difference(mainTable(routes), slices.Concat(s.Routes, flushed))
-	return cmp.Or(
-		d.change("add a route to %s on", d.rt.routeRequest, unix.RTM_NEWROUTE, exclusive, missing),
-		d.change("remove the route to %s from", d.rt.routeRequest, unix.RTM_DELROUTE, 0, surplus))
+	return surplus, d.change("add a route to %s on", d.rt.routeRequest, unix.RTM_NEWROUTE, exclusive, missing)
 }
 
 // difference returns what is wanted and not present, and what is present, ours and not wanted.

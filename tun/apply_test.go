@@ -81,6 +81,36 @@ func TestFailedApplyChangesNothing(t *testing.T) {
 	wantRoutes(t, after, routeTexts(before)...)
 }
 
+func TestFailedApplySparesRoutesThatNeedAnOldAddress(t *testing.T) {
+	otherInterface(t)
+	for want, bad := range map[string]Settings{
+		"add address": {MTU: 1500, Addresses: prefixes("2001:db8::1/64")},
+		"add a route": {MTU: 1500, Addresses: prefixes("203.0.113.1/24"), Routes: prefixes("192.0.2.0/24")},
+	} {
+		t.Run(want, func(t *testing.T) {
+			d := open(t, Config{Name: testName, Queues: 1})
+			setIPv6(t, "disable_ipv6", "1")
+			must(t, d.Apply(Settings{MTU: 1500, Addresses: prefixes("198.51.100.1/24")}))
+			ip(t, "route add 192.0.2.128/25 via 198.51.100.2 src 198.51.100.1")
+			wantError(t, d.Apply(bad), want)
+			wantRoutes(t, observe(t, d), "192.0.2.128/25 via 198.51.100.2", "198.51.100.0/24")
+		})
+	}
+}
+
+func TestFailedApplyLeavesADownInterfaceAsItWas(t *testing.T) {
+	otherInterface(t)
+	d := open(t, Config{Name: testName, Queues: 1})
+	old := Settings{MTU: 1500, Addresses: prefixes("198.51.100.1/24")}
+	must(t, d.Apply(old))
+	ip(t, "link set test0 down")
+	err := d.Apply(Settings{MTU: 9000, Addresses: prefixes("203.0.113.1/24"), Routes: prefixes("192.0.2.0/24")})
+	wantError(t, err, "already has another")
+	if o := observe(t, d); strings.Contains(err.Error(), "undoing") || o.Up || o.MTU != old.MTU || !slices.Equal(o.Addresses, old.Addresses) {
+		t.Errorf("after %q the interface is %+v", err, o)
+	}
+}
+
 func TestConvergeRepairsWhatLacksReports(t *testing.T) {
 	d := running(t, 1, false)
 	for damage, want := range map[string]string{

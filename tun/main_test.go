@@ -79,6 +79,11 @@ func otherInterface(t *testing.T) {
 	must(t, other.Apply(Settings{MTU: 1500, Addresses: prefixes("192.0.2.1/24")}))
 }
 
+func setIPv6(t *testing.T, setting, value string) {
+	t.Helper()
+	must(t, os.WriteFile("/proc/sys/net/ipv6/conf/"+testName+"/"+setting, []byte(value), 0o600))
+}
+
 func exists(name string) bool {
 	_, err := net.InterfaceByName(name)
 	return err == nil
