@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -216,18 +217,22 @@ func (d *Device) change(action string, maker requestMaker, kind, flags int, pref
 	d.rt.forEach(prefixes, request, func(prefix netip.Prefix, err error) {
 		alreadyRemoved := flags != exclusive && (errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EADDRNOTAVAIL))
 		if first == nil && !alreadyRemoved {
-			first = d.failed(fmt.Sprintf(action, prefix), withRemedy(err, prefix))
+			first = d.failed(fmt.Sprintf(action, prefix), withRemedy(err, prefix, d.config.Name))
 		}
 	})
 	return first
 }
 
-func withRemedy(err error, prefix netip.Prefix) error {
+func withRemedy(err error, prefix netip.Prefix, name string) error {
 	switch {
 	case errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("the host already has another (%w): remove that one, or change the configuration", err)
-	case prefix.Addr().Is6() && (errors.Is(err, unix.EACCES) || errors.Is(err, unix.EOPNOTSUPP)):
-		return fmt.Errorf("IPv6 is disabled (%w): set the sysctl net.ipv6.conf.default.disable_ipv6 to 0", err)
+	case prefix.Addr().Is6() && errors.Is(err, unix.EACCES):
+		// An interface that a failed start removes gets the default when it is next made.
+		return fmt.Errorf("IPv6 is disabled (%w): set the sysctl net.ipv6.conf.%s.disable_ipv6 to 0, "+
+			"or net.ipv6.conf.default.disable_ipv6 if the interface is yet to be made", err, strings.ReplaceAll(name, ".", "/"))
+	case prefix.Addr().Is6() && errors.Is(err, unix.EOPNOTSUPP):
+		return fmt.Errorf("the kernel runs without IPv6 (%w): boot without ipv6.disable=1, or configure only IPv4", err)
 	}
 	return err
 }

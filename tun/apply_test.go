@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 // global leaves out the link-local address, which the kernel picks.
@@ -129,6 +131,18 @@ func TestConvergeRepairsWhatLacksReports(t *testing.T) {
 			t.Errorf("after the repair of %q the interface lacks %q", damage, got)
 		}
 	}
+}
+
+func TestRemediesForDisabledIPv6(t *testing.T) {
+	d := open(t, Config{Name: testName, Queues: 1})
+	setIPv6(t, "disable_ipv6", "1")
+	wantError(t, d.Apply(usual()), "net.ipv6.conf.test0.disable_ipv6", "net.ipv6.conf.default.disable_ipv6")
+	setIPv6(t, "disable_ipv6", "0")
+	must(t, d.Apply(usual()))
+
+	prefix := netip.MustParsePrefix("2001:db8::1/64")
+	wantError(t, withRemedy(unix.EACCES, prefix, "ib0.8001"), "conf.ib0/8001.disable_ipv6")
+	wantError(t, withRemedy(unix.EOPNOTSUPP, prefix, testName), "ipv6.disable=1")
 }
 
 func manyPrefixes(count int) (many []netip.Prefix) {
