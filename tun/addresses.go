@@ -48,13 +48,18 @@ func parseAddress(header *nl.IfAddrmsg, body []byte) (prefix netip.Prefix, marke
 }
 
 func (r *rtnetlink) addressRequest(kind, flags int, index int32, prefix netip.Prefix) *nl.NetlinkRequest {
+	request := r.unmarkedAddressRequest(kind, flags, index, prefix)
+	request.AddData(nl.NewRtAttr(attrAddressProtocol, []byte{protocol}))
+	return request
+}
+
+func (r *rtnetlink) unmarkedAddressRequest(kind, flags int, index int32, prefix netip.Prefix) *nl.NetlinkRequest {
 	addr := prefix.Addr()
 	header := nl.NewIfAddrmsg(family(addr))
 	header.Index, header.Prefixlen = uint32(index), uint8(prefix.Bits())
 	request := r.request(kind, flags, header,
 		nl.NewRtAttr(unix.IFA_LOCAL, addr.AsSlice()),
-		nl.NewRtAttr(unix.IFA_ADDRESS, addr.AsSlice()),
-		nl.NewRtAttr(attrAddressProtocol, []byte{protocol}))
+		nl.NewRtAttr(unix.IFA_ADDRESS, addr.AsSlice()))
 	switch {
 	case addr.Is6():
 		header.Flags = unix.IFA_F_NODAD // never tentative, so it can be bound at once

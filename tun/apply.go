@@ -44,6 +44,9 @@ func (o Observation) Lacks(s Settings) string {
 			return fmt.Sprintf("the route to %s is missing", subnet)
 		}
 	}
+	if o.lostLinkLocal {
+		return "its IPv6 link-local address is missing"
+	}
 	return ""
 }
 
@@ -111,7 +114,7 @@ func (d *Device) extend(s Settings, up bool) error {
 	_, surplus := difference(present, s.Addresses)
 	s.Addresses = slices.DeleteFunc(slices.Clone(s.Addresses), clashesWith(surplus))
 	missing, _ := difference(present, s.Addresses)
-	addressErr := d.addAddresses(missing)
+	addressErr := cmp.Or(d.addAddresses(missing), d.restoreLinkLocal())
 	_, routeErr := d.addRoutes(s, up)
 	return cmp.Or(mtuErr, addressErr, routeErr)
 }

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host/hosttest"
 )
 
 // global leaves out the link-local address, which the kernel picks.
@@ -130,6 +132,46 @@ func TestConvergeRepairsWhatLacksReports(t *testing.T) {
 		if got := observe(t, d).Lacks(usual()); got != "" {
 			t.Errorf("after the repair of %q the interface lacks %q", damage, got)
 		}
+	}
+}
+
+func linkLocal(o Observation) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(o.Addresses), func(p netip.Prefix) bool { return !p.Addr().IsLinkLocalUnicast() })
+}
+
+func TestLinkLocalAddressIsRestored(t *testing.T) {
+	d := running(t, 1, false)
+	hosttest.Eventually(t, "the kernel has made one", func() bool { return len(linkLocal(observe(t, d))) == 1 })
+	before := linkLocal(observe(t, d))
+	ip(t, "address flush dev test0 scope link")
+	if got := observe(t, d).Lacks(usual()); !strings.Contains(got, "link-local") {
+		t.Errorf("the interface lacks %q", got)
+	}
+	must(t, d.Converge(usual()))
+	if o := observe(t, d); !slices.Equal(linkLocal(o), before) || o.Lacks(usual()) != "" {
+		t.Errorf("%v became %v, and the interface lacks %q", before, linkLocal(o), o.Lacks(usual()))
+	}
+
+	ip(t, "address flush dev test0")
+	d.linkLocal = netip.Prefix{} // as in a run that adopts the interface now
+	must(t, d.Converge(usual()))
+	if o := observe(t, d); len(linkLocal(o)) != 1 {
+		t.Errorf("addresses are %v", o.Addresses)
+	}
+}
+
+func TestNoLinkLocalAddressWhereTheKernelMakesNone(t *testing.T) {
+	s := Settings{MTU: 1500, Addresses: prefixes("198.51.100.1/24")}
+	for _, setting := range []string{"disable_ipv6", "addr_gen_mode"} {
+		t.Run(setting, func(t *testing.T) {
+			d := running(t, 1, false)
+			setIPv6(t, setting, "1")
+			ip(t, "address flush dev test0")
+			must(t, d.Converge(s))
+			if o := observe(t, d); len(linkLocal(o)) != 0 || o.Lacks(s) != "" {
+				t.Errorf("addresses are %v, and the interface lacks %q", o.Addresses, o.Lacks(s))
+			}
+		})
 	}
 }
 

@@ -48,7 +48,8 @@ type Device struct {
 	adopted    bool
 	persistent bool
 	// added stands in for the mark on our addresses, which kernels before 5.18 drop.
-	added map[netip.Prefix]bool
+	added     map[netip.Prefix]bool
+	linkLocal netip.Prefix // the kernel's, as last seen
 }
 
 // Open creates the interface, down and without carrier. If a multiqueue TUN device of that

@@ -19,6 +19,7 @@ type Observation struct {
 
 	// Each address, and each destination in the main table, with whether we added it.
 	addresses, routes map[netip.Prefix]bool
+	lostLinkLocal     bool
 }
 
 // Observe reads what the host has on the interface now. The error matches os.ErrClosed
@@ -32,6 +33,9 @@ func (d *Device) Observe() (Observation, error) {
 	}
 	o := Observation{State: host.State{MTU: link.Attrs().MTU}, Up: link.Attrs().Flags&net.FlagUp != 0}
 	o.Router = d.rt.forwardsIPv6(d.index.Load())
+	if o.lostLinkLocal, err = d.lostLinkLocal(); err != nil {
+		return Observation{}, err
+	}
 	if o.addresses, err = d.readAddresses(); err != nil {
 		return Observation{}, err
 	}

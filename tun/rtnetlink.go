@@ -18,12 +18,15 @@ const protocol = 91
 
 // Numbers from the kernel's headers that package unix lacks.
 const (
-	attrAddressProtocol    = 11 // IFA_PROTO
-	attrRouteNexthopID     = 30 // RTA_NH_ID
-	confPromoteSecondaries = 20 // IPV4_DEVCONF_PROMOTE_SECONDARIES
-	attrNetconfIndex       = 1  // NETCONFA_IFINDEX
-	attrNetconfForwarding  = 2  // NETCONFA_FORWARDING
-	sizeofNetconfmsg       = 4  // with its padding
+	attrAddressProtocol    = 11      // IFA_PROTO
+	attrRouteNexthopID     = 30      // RTA_NH_ID
+	confPromoteSecondaries = 20      // IPV4_DEVCONF_PROMOTE_SECONDARIES
+	confDisableIPv6        = 26      // DEVCONF_DISABLE_IPV6
+	addrGenModeNone        = 1       // IN6_ADDR_GEN_MODE_NONE
+	flagIPv6Ready          = 1 << 31 // IF_READY
+	attrNetconfIndex       = 1       // NETCONFA_IFINDEX
+	attrNetconfForwarding  = 2       // NETCONFA_FORWARDING
+	sizeofNetconfmsg       = 4       // with its padding
 )
 
 const (
@@ -146,13 +149,16 @@ func (r *rtnetlink) forwardsIPv6(index int32) bool {
 }
 
 // netconf returns one value of an RTM_NEWNETCONF message, or zero if it is absent.
-func netconf(body []byte, attribute uint16) uint32 {
-	for kind, value := range attributes(body, sizeofNetconfmsg) {
-		if kind == attribute {
-			return number(value)
+func netconf(body []byte, kind uint16) uint32 { return number(attribute(body, sizeofNetconfmsg, kind)) }
+
+// attribute returns the value of one of the attributes, or nil if it is absent.
+func attribute(body []byte, header int, wanted uint16) []byte {
+	for kind, value := range attributes(body, header) {
+		if kind == wanted {
+			return value
 		}
 	}
-	return 0
+	return nil
 }
 
 // attributes yields the type and value of each attribute after a header of the given size.

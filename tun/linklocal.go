@@ -1,0 +1,62 @@
+package tun
+
+import (
+	"crypto/rand"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// lostLinkLocal reports whether the interface is without the IPv6 link-local address that the
+// kernel gave it. The kernel makes no other until the interface has been down.
+func (d *Device) lostLinkLocal() (bool, error) {
+	// Asked first, since the address is made in the step that makes this true.
+	made, err := d.rt.madeLinkLocal(d.index.Load())
+	if err != nil {
+		return false, d.failed("look up", err)
+	}
+	addresses, err := d.readAddresses()
+	if err != nil {
+		return false, err
+	}
+	for prefix, ours := range addresses {
+		if prefix.Addr().Is6() && prefix.Addr().IsLinkLocalUnicast() {
+			if !ours {
+				d.linkLocal = prefix
+			}
+			return false, nil
+		}
+	}
+	return made, nil
+}
+
+// restoreLinkLocal prefers the address that was lost, which peers may have routes through.
+func (d *Device) restoreLinkLocal() error {
+	if lost, err := d.lostLinkLocal(); !lost {
+		return err
+	}
+	if !d.linkLocal.IsValid() {
+		random := [16]byte{0xfe, 0x80}
+		_, _ = rand.Read(random[8:]) // it never fails
+		d.linkLocal = netip.PrefixFrom(netip.AddrFrom16(random), 64)
+	}
+	// Without our mark, or it would be removed as an address that the settings lack.
+	return d.change("add address %s to", d.rt.unmarkedAddressRequest, unix.RTM_NEWADDR, exclusive, []netip.Prefix{d.linkLocal})
+}
+
+// madeLinkLocal reports whether IPv6 has started on the interface, in a mode that makes such an address.
+func (r *rtnetlink) madeLinkLocal(index int32) (bool, error) {
+	link := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	link.Index = index
+	bodies, err := r.request(unix.RTM_GETLINK, 0, link).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if err != nil || len(bodies) == 0 {
+		return false, err
+	}
+	ipv6 := attribute(attribute(bodies[0], unix.SizeofIfInfomsg, unix.IFLA_AF_SPEC), 0, unix.AF_INET6)
+	conf := attribute(ipv6, 0, unix.IFLA_INET6_CONF)
+	return number(attribute(ipv6, 0, unix.IFLA_INET6_FLAGS))&flagIPv6Ready != 0 &&
+		number(conf[min(4*confDisableIPv6, len(conf)):]) == 0 &&
+		!slices.Equal(attribute(ipv6, 0, unix.IFLA_INET6_ADDR_GEN_MODE), []byte{addrGenModeNone}), nil
+}
