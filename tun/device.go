@@ -84,9 +84,10 @@ func (d *Device) open() (err error) {
 	if d.rt, err = openRtnetlink(); err != nil {
 		return netlinkUnavailable(err)
 	}
-	if d.watch, err = startWatcher(&d.index); err != nil {
+	if d.watch, err = openWatcher(&d.index); err != nil {
 		return netlinkUnavailable(err)
 	}
+	go d.watch.run()
 	if err := d.groups.open(); err != nil {
 		return err
 	}

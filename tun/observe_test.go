@@ -138,6 +138,28 @@ func TestWatcherSurvivesOverflow(t *testing.T) {
 	}
 }
 
+func TestAChangeRightAfterAnOverflowIsSignalled(t *testing.T) {
+	d, other := open(t, Config{Name: testName, Queues: 1}), open(t, Config{Name: "other0", Queues: 1})
+	w, err := openWatcher(&d.index)
+	must(t, err)
+	defer w.socket.Close()
+	shrinkBuffer(t, w.socket)
+	must(t, other.Apply(Settings{MTU: 1500, Routes: manyPrefixes(100)}))
+	buffer := make([]byte, 32<<10)
+	if w.take(buffer); len(w.changes) == 0 {
+		t.Fatal("the overflow was not signalled")
+	}
+	<-w.changes
+
+	ip(t, "link set test0 mtu 2000")
+	defer time.AfterFunc(5*time.Second, func() { _ = w.socket.Close() }).Stop()
+	for len(w.changes) == 0 {
+		if !w.take(buffer) {
+			t.Fatal("the change was not signalled")
+		}
+	}
+}
+
 func shrinkBuffer(t *testing.T, socket *os.File) {
 	t.Helper()
 	raw, err := socket.SyscallConn()

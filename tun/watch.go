@@ -27,7 +27,8 @@ type watcher struct {
 // Many changes may share one value; Observe tells what they came to.
 func (d *Device) Changes() <-chan struct{} { return d.watch.changes }
 
-func startWatcher(index *atomic.Int32) (*watcher, error) {
+// openWatcher returns a watcher whose run has to be started before its close.
+func openWatcher(index *atomic.Int32) (*watcher, error) {
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
 		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_NEXTHOP-1) |
 		1<<(unix.RTNLGRP_IPV6_NETCONF-1)
@@ -39,32 +40,55 @@ func startWatcher(index *atomic.Int32) (*watcher, error) {
 		closeFD(&fd)
 		return nil, err
 	}
-	w := &watcher{
+	return &watcher{
 		socket:  os.NewFile(uintptr(fd), "netlink"),
 		index:   index,
 		changes: make(chan struct{}, 1),
 		done:    make(chan struct{}),
-	}
-	go w.run()
-	return w, nil
+	}, nil
 }
 
 func (w *watcher) run() {
 	defer close(w.done)
 	buffer := make([]byte, 32<<10)
-	for {
-		n, err := w.socket.Read(buffer)
-		if errors.Is(err, os.ErrClosed) {
-			return
-		}
-		// Any other error is an overflow, and what was lost may have been about us.
-		if err != nil || len(w.changes) == 0 && w.concernsUs(buffer[:n]) {
-			select {
-			case w.changes <- struct{}{}:
-			default:
+	for w.take(buffer) {
+		continue
+	}
+}
+
+// take waits for news and signals it if need be. It returns false once the socket is closed.
+func (w *watcher) take(buffer []byte) bool {
+	n, err := w.socket.Read(buffer)
+	switch {
+	case errors.Is(err, os.ErrClosed):
+		return false
+	case err != nil: // an overflow, and what was lost may have been about us
+		w.drain()
+	case len(w.changes) > 0 || !w.concernsUs(buffer[:n]):
+		return true
+	}
+	select {
+	case w.changes <- struct{}{}:
+	default:
+	}
+	return true
+}
+
+// drain discards the backlog. Until that is gone the kernel drops news without another
+// error, so a look at the interface any sooner could miss a change for good.
+func (w *watcher) drain() {
+	socket, err := w.socket.SyscallConn()
+	if err != nil {
+		return
+	}
+	_ = socket.Control(func(fd uintptr) { // it fails only once closed
+		var start [1]byte // a short read takes the whole datagram
+		for {
+			if _, err := unix.Read(int(fd), start[:]); err != nil && !errors.Is(err, unix.ENOBUFS) {
+				return
 			}
 		}
-	}
+	})
 }
 
 func (w *watcher) concernsUs(datagram []byte) bool {
