@@ -31,6 +31,27 @@ func openNamespace(name string) (namespace, error) {
 	return namespace{name, handle}, nil
 }
 
+// CheckNamespace returns an error if Config.Netns no longer names the interface's namespace.
+// Changes does not cover that: the Device keeps a deleted namespace alive, so nothing happens in it.
+func (d *Device) CheckNamespace() error {
+	if d.ns.name == "" {
+		return nil
+	}
+	named, err := netns.GetFromName(d.ns.name)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("network namespace %q was deleted: create it with `ip netns add`, and restart the daemon", d.ns.name)
+	case err != nil: // as when descriptors run out, which says nothing of the namespace
+		return nil
+	}
+	defer named.Close()
+	if !named.Equal(d.ns.handle) {
+		return fmt.Errorf("network namespace %q was replaced, and interface %q is still in the old one: restart the daemon",
+			d.ns.name, d.config.Name)
+	}
+	return nil
+}
+
 // run calls f on a thread that is inside the namespace.
 func (n namespace) run(f func() error) error {
 	if n.name == "" {

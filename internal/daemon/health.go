@@ -50,6 +50,9 @@ func (d *daemon) problems() (problems []string) {
 		}
 		problems = append(problems, fmt.Sprintf("interface %s is out of order: %s; %s", d.config.Interface, i.damage, outlook))
 	}
+	if err := d.iface.device.CheckNamespace(); err != nil {
+		problems = append(problems, err.Error())
+	}
 	if d.fabric.node == nil && !d.iface.gone {
 		problems = append(problems, "waiting to open the RDMA port: "+d.fabric.problem.Error())
 	}

@@ -64,6 +64,17 @@ func TestDamageBeyondRepairIsReported(t *testing.T) {
 	}
 }
 
+func TestALostNamespaceIsReported(t *testing.T) {
+	_, far := startPair(t)
+	far.awaitHealthy()
+	ip(t, "netns delete far")
+	far.awaitProblem(`"far" was deleted`)
+	ip(t, "netns add far")
+	far.awaitProblem("still in the old one: restart the daemon")
+	far.stop()
+	far.start().awaitHealthy()
+}
+
 func TestJoinsFollowTheHost(t *testing.T) {
 	r := newRig(t, newFabric(t), 1)
 	r.file.Peers = nil
