@@ -137,6 +137,24 @@ func TestAnAddressThatMovesIsFollowed(t *testing.T) {
 	r.wantTraffic(a, next)
 }
 
+func TestADeadPeerIsForgottenOnceAnotherHasItsAddress(t *testing.T) {
+	r := newRig(t)
+	a, old, next := r.infiniBand(), r.infiniBand(), r.infiniBand()
+	r.wantTraffic(a, old)
+	dead := a.hops[old.addr].peer
+	old.adapter.SetCable(false)
+	if r.run(40 * time.Second); a.conns.Peer(dead.id).State != status.PeerDown {
+		t.Fatalf("it is not down: %+v", a.conns.Peer(dead.id))
+	}
+	next.addr = old.addr
+	next.listenTo()
+	r.wantTraffic(a, next)
+	r.run(5 * orphanGrace)
+	if link, _ := a.status(); len(link.Peers) != 1 || link.Peers[0].State != status.PeerUp {
+		t.Errorf("peers are %+v", link.Peers)
+	}
+}
+
 func TestADeadPeerThatWeCannotDialShowsAsDown(t *testing.T) {
 	r := newRig(t)
 	listening := withPeers()
