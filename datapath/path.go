@@ -35,6 +35,9 @@ type Config struct {
 	Budget
 	// ForceSRQ fails where there is no SRQ, ForceRings does not try one.
 	ForceSRQ, ForceRings bool
+	// Register offers each queue its worker's memory, if it has a method like tun.Queue's
+	// Register and the budget allows. MustRegister fails where that cannot be done.
+	Register, MustRegister bool
 	// Datagrams gives the UD queue pair buffers. Without them it only lends us its number.
 	Datagrams    bool
 	StallTimeout time.Duration
@@ -56,10 +59,11 @@ type Path struct {
 	outbox    outbox
 	running   sync.WaitGroup
 
-	indexes [2]indexTable // by direction
-	byQPN   map[verbs.QPN]*Conn
-	srqs    []srqState // by worker
-	closed  bool
+	indexes  [2]indexTable // by direction
+	byQPN    map[verbs.QPN]*Conn
+	srqs     []srqState     // by worker
+	releases []func() error // of the memory that queues have registered
+	closed   bool
 }
 
 // New builds a datapath. Everything that can run short is taken here, so that nothing
@@ -91,6 +95,11 @@ func New(cfg Config) (_ *Path, err error) {
 	p.datagrams = &datagrams{path: p}
 	if err := p.datagrams.open(p.workers[0].recv.cq); err != nil {
 		return nil, err
+	}
+	if cfg.Register || cfg.MustRegister {
+		if err := p.register(); err != nil && cfg.MustRegister {
+			return nil, fmt.Errorf("io_uring cannot be used: %w; or use --io-uring auto", err)
+		}
 	}
 	return p, nil
 }
@@ -228,6 +237,7 @@ func (p *Path) Close() error {
 	for _, w := range p.workers {
 		errs = append(errs, w.close())
 	}
+	errs = append(errs, p.unregister())
 	if p.memory != nil {
 		errs = append(errs, p.memory.Close())
 	}

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"fmt"
 
 	"ipoibd/verbs"
@@ -56,6 +57,10 @@ type Plan struct {
 	// Squeezed says that the lock limit made the plan smaller than it was asked to be.
 	Squeezed bool
 
+	// mayPinTwice says that the limits leave room for the pools to be counted a second time,
+	// as they are when they are registered with the TUN queues.
+	mayPinTwice bool
+
 	workers   int
 	ringDepth int
 	datagrams int
@@ -81,7 +86,9 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	connections := min(b.MaxConnections, (dev.MaxQP-d.workers-1)/2,
 		(dev.MaxCQE-maxDatagrams-cqSlack)/(2*(ringFloor+1)))
 	plan := fitPlan(b, dev, d, b.Memory, connections)
+	budget := cmp.Or(b.Memory, defaultPoolBytes+plan.floorSlots()*slotSize)
 	if b.LockLimit == 0 {
+		plan.mayPinTwice = plan.sizePinnedTwice() <= budget
 		return plan, nil
 	}
 
@@ -93,6 +100,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	const page = 64 << 10 // the largest that the kernel may round up to
 	room := (b.LockLimit - queues) / page * page
 	if plan.Bytes <= room && fewer == connections {
+		plan.mayPinTwice = plan.sizePinnedTwice() <= min(budget, room)
 		return plan, nil
 	}
 	if room < least.size() {
@@ -164,6 +172,12 @@ func (p Plan) floorSlots() int {
 
 func (p Plan) size() int {
 	return (p.SendTotal()+p.ReceiveTotal())*slotSize + 2*p.datagrams*datagramSize
+}
+
+// sizePinnedTwice allows for the huge page that each end of a worker's pools may lie in.
+func (p Plan) sizePinnedTwice() int {
+	const hugePage = 2 * mib
+	return p.size() + p.workers*((p.SendSlots+p.ReceiveSlots)*slotSize+2*hugePage)
 }
 
 // cqSlack is room for drain markers of the drain queue pair and the like.

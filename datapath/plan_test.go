@@ -19,7 +19,8 @@ func TestDefaultPlans(t *testing.T) {
 		for workers := 1; workers <= 64; workers++ {
 			for _, srq := range []bool{true, false} {
 				p, err := makePlan(Budget{MaxConnections: 4096}, dev, demand{workers: workers, srq: srq, datagrams: true})
-				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib || min(p.InboundLimit, p.OutboundLimit) < 1024 {
+				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib ||
+					srq && p.mayPinTwice && p.sizePinnedTwice() > 128*mib || workers <= 2 && !p.mayPinTwice || min(p.InboundLimit, p.OutboundLimit) < 1024 {
 					t.Errorf("%d workers: %+v, %v", workers, p, err)
 				}
 			}
@@ -45,17 +46,18 @@ func TestEveryPlanFitsItsLimits(t *testing.T) {
 		}
 		outstanding := p.ReceiveSlots + p.floorSlots() + p.InboundLimit + p.datagrams + drainQPDepth
 		for claim, holds := range map[string]bool{
-			"its size is its sum":       p.Bytes == p.size(),
-			"it fits --memory":          p.Bytes <= orAny(b.Memory),
-			"it fits the lock limit":    p.Bytes <= orAny(b.LockLimit),
-			"it can send and receive":   p.SendSlots >= minPoolSlots && p.ReceiveSlots > 0 && d.datagrams == (p.datagrams > 0),
-			"each worker can connect":   min(p.InboundLimit, p.OutboundLimit) >= min(d.workers, b.MaxConnections),
-			"--max-connections holds":   max(p.InboundLimit, p.OutboundLimit) <= b.MaxConnections,
-			"its queue pairs exist":     p.InboundLimit+p.OutboundLimit+d.workers+1 <= dev.MaxQP,
-			"its queues exist":          p.ringDepth <= dev.MaxQPWR && p.ReceiveSlots <= dev.MaxSRQWR,
-			"no CQ can overrun":         outstanding <= min(p.recvCQSize(), dev.MaxCQE) && p.SendSlots+cqSlack <= dev.MaxCQE,
-			"a wr_id names every index": p.InboundLimit+p.OutboundLimit <= 1<<16,
-			"a wr_id names every slot":  p.SendTotal()+p.ReceiveTotal() <= 1<<20,
+			"its size is its sum":         p.Bytes == p.size(),
+			"it fits --memory":            p.Bytes <= orAny(b.Memory),
+			"it fits the lock limit":      p.Bytes <= orAny(b.LockLimit),
+			"pinned twice, it still fits": !p.mayPinTwice || p.sizePinnedTwice() <= min(orAny(b.Memory), orAny(b.LockLimit)),
+			"it can send and receive":     p.SendSlots >= minPoolSlots && p.ReceiveSlots > 0 && d.datagrams == (p.datagrams > 0),
+			"each worker can connect":     min(p.InboundLimit, p.OutboundLimit) >= min(d.workers, b.MaxConnections),
+			"--max-connections holds":     max(p.InboundLimit, p.OutboundLimit) <= b.MaxConnections,
+			"its queue pairs exist":       p.InboundLimit+p.OutboundLimit+d.workers+1 <= dev.MaxQP,
+			"its queues exist":            p.ringDepth <= dev.MaxQPWR && p.ReceiveSlots <= dev.MaxSRQWR,
+			"no CQ can overrun":           outstanding <= min(p.recvCQSize(), dev.MaxCQE) && p.SendSlots+cqSlack <= dev.MaxCQE,
+			"a wr_id names every index":   p.InboundLimit+p.OutboundLimit <= 1<<16,
+			"a wr_id names every slot":    p.SendTotal()+p.ReceiveTotal() <= 1<<20,
 		} {
 			if !holds {
 				t.Fatalf("it is not so that %s:\n%+v\n%+v\n%+v\n%+v", claim, b, dev, d, p)

@@ -75,6 +75,7 @@ type Config struct {
 	StallTimeout   time.Duration
 	Offload        bool
 	Batch          bool
+	IOURing        Switch
 	BusyPoll       time.Duration
 	DSCP           uint8
 	ServiceLevel   uint8
@@ -105,6 +106,7 @@ func Default() Config {
 		RepairRXE:      true,
 		Offload:        true,
 		Batch:          true,
+		IOURing:        Auto,
 		LogFormat:      "text",
 	}
 }

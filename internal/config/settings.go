@@ -107,6 +107,8 @@ var settings = []setting{
 		boolean(func(c *Config) *bool { return &c.Offload })},
 	{"batch", "", "put small packets that are already waiting into one message", false,
 		boolean(func(c *Config) *bool { return &c.Batch })},
+	{"io-uring", "MODE", "copy long packets to and from the interface through io_uring; auto times both ways at start", false,
+		keyword(func(c *Config) *Switch { return &c.IOURing }, Auto, On, Off)},
 	{"busy-poll", "D", "spin for this long before a worker sleeps; for hardware, not SoftRoCE", false,
 		duration(func(c *Config) *time.Duration { return &c.BusyPoll }, time.Microsecond, time.Second).orZero("off")},
 	{"dscp", "N", "DSCP of RoCE packets", false,

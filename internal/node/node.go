@@ -44,6 +44,8 @@ type Parts struct {
 	Subnet    subnet.Service // nil without discovery
 	Queues    []datapath.Queue
 	LockLimit int // bytes that may be locked; zero: no limit
+	// URingPays says that io_uring copies faster on this machine.
+	URingPays bool
 	Stats     *stats.Set
 	Log       *slog.Logger
 	Rand      *rand.Rand
@@ -90,6 +92,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 			ReceiveBuffers: cfg.ReceiveBuffers, MaxConnections: cfg.MaxConnections,
 		},
 		ForceSRQ: cfg.SRQ == config.On, ForceRings: cfg.SRQ == config.Off, Datagrams: cfg.Discovers(),
+		Register: cfg.IOURing == config.Auto && n.URingPays, MustRegister: cfg.IOURing == config.On,
 		StallTimeout: cfg.StallTimeout, BusyPoll: cfg.BusyPoll, Stats: n.Stats, Wake: n.Wake,
 	})
 	if err != nil {
@@ -138,7 +141,7 @@ func (n *Node) hello() wire.Hello {
 func (n *Node) logPlan(plan datapath.Plan) {
 	sizes := []any{
 		"receive_mode", receiveMode(plan), "workers", len(n.Queues), "locked_bytes", plan.Bytes,
-		"inbound_limit", plan.InboundLimit, "outbound_limit", plan.OutboundLimit,
+		"inbound_limit", plan.InboundLimit, "outbound_limit", plan.OutboundLimit, "io_uring", n.path.Registered(),
 	}
 	if plan.Squeezed {
 		n.Log.Warn("the locked-memory limit is low, so the buffer pool is smaller: raise LimitMEMLOCK= or ulimit -l",
@@ -256,7 +259,7 @@ func (n *Node) takeDeviceEvents() {
 		}
 	}
 	if check {
-		n.checkPortAt = n.now.Add(portCheckPeriod)
+		n.checkPortAt = deadline.NextBeat(n.now, portCheckPeriod)
 		n.fail(n.Binding.Check(n.Device))
 		subnetChanged = subnetChanged || n.managerMoved()
 	}
