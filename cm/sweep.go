@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 )
@@ -25,7 +26,7 @@ func (m *Manager) sweep() {
 			period = min(period, max(timer/4, time.Second/probesPerSecond))
 		}
 	}
-	m.nextSweep = m.now.Add(period)
+	m.nextSweep = deadline.NextBeat(m.now, period)
 
 	var idle, unheard []*conn
 	for _, c := range m.all {
@@ -42,7 +43,7 @@ func (m *Manager) sweep() {
 		switch {
 		case m.cfg.IdleTimeout > 0 && m.now.Sub(c.lastUsed) >= m.idleLimit(c, period):
 			idle = append(idle, c)
-		case m.cfg.Keepalive > 0 && m.now.Sub(c.lastHeard) >= m.cfg.Keepalive &&
+		case m.cfg.Keepalive > 0 && m.now.Sub(c.lastHeard) >= m.silenceLimit(c.direction) &&
 			(m.cfg.Hello.Features & c.theirs.Features).Has(wire.FeatureProbe):
 			unheard = append(unheard, c)
 		}
@@ -64,10 +65,17 @@ func (m *Manager) idleLimit(c *conn, period time.Duration) time.Duration {
 	return m.cfg.IdleTimeout
 }
 
+// silenceLimit is how long a connection may go unheard before it is tested.
+func (m *Manager) silenceLimit(d direction) time.Duration {
+	if d == outbound {
+		return m.cfg.Keepalive
+	}
+	// Three of the sender's probes have gone missing, if it has as many connections as we do.
+	return 3 * max(m.cfg.Keepalive, time.Duration(len(m.all))*time.Second/probesPerSecond)
+}
+
 // probe tests up to budget connections, those unheard the longest first.
 func (m *Manager) probe(unheard []*conn, budget int) {
-	// Three of the sender's probes have gone missing, if it has as many connections as we do.
-	silence := 3 * max(m.cfg.Keepalive, time.Duration(len(m.all))*time.Second/probesPerSecond)
 	slices.SortStableFunc(unheard, func(a, b *conn) int { return a.lastHeard.Compare(b.lastHeard) })
 	for _, c := range unheard {
 		switch p := c.peer; {
@@ -77,7 +85,6 @@ func (m *Manager) probe(unheard []*conn, budget int) {
 			budget--
 			c.lastHeard = m.now
 			c.qp.Probe()
-		case m.now.Sub(c.lastHeard) < silence:
 		case p.isDown:
 			m.abort(c, stats.CloseError)
 		case !p.dialled:
@@ -88,7 +95,7 @@ func (m *Manager) probe(unheard []*conn, budget int) {
 		case !m.now.Before(p.checkAt) && p.established(outbound) == 0:
 			// We only receive from this peer, so nothing else would show that it died.
 			budget--
-			p.checkAt = m.now.Add(silence)
+			p.checkAt = m.now.Add(m.silenceLimit(inbound))
 			m.check(p)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/deadline"
 )
 
 // librdmacm opens a verbs context of its own on every device that an ID touches, and no call
@@ -78,7 +80,7 @@ func releaseRemovedDevices() {
 		}
 	}
 	if len(library.contexts) > 0 {
-		library.timer.Reset(watchInterval)
+		library.timer.Reset(time.Until(deadline.NextBeat(time.Now(), watchInterval)))
 	}
 }
 

@@ -3,6 +3,8 @@ package daemon
 import (
 	"fmt"
 	"time"
+
+	"ipoibd/internal/deadline"
 )
 
 const (
@@ -21,7 +23,7 @@ func (d *daemon) checkProgress(now time.Time) {
 	if d.systemd.watchdog > 0 {
 		interval = min(interval, d.systemd.watchdog/4)
 	}
-	d.checkAt = now.Add(interval)
+	d.checkAt = deadline.NextBeat(now, interval)
 	d.iface.groups.request(now) // some joins are never announced by IGMP or MLD
 	if d.fabric.node != nil && !d.fabric.node.WorkersMoved() {
 		d.missedChecks++

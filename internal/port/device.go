@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/hca"
 	"ipoibd/verbs"
 )
@@ -46,9 +47,10 @@ func adapt(dev *verbs.Device, b hca.Binding) (*device, error) {
 		_ = unix.Close(eventFD)
 		return nil, fmt.Errorf("timerfd_create: %w", err)
 	}
-	interval := unix.NsecToTimespec(removalInterval.Nanoseconds())
+	first := time.Until(deadline.NextBeat(time.Now(), removalInterval))
+	ticks := unix.ItimerSpec{Value: unix.NsecToTimespec(max(int64(first), 1)), Interval: unix.NsecToTimespec(int64(removalInterval))}
 	err = cmp.Or(
-		unix.TimerfdSettime(timerFD, 0, &unix.ItimerSpec{Value: interval, Interval: interval}, nil),
+		unix.TimerfdSettime(timerFD, 0, &ticks, nil),
 		unix.EpollCtl(eventFD, unix.EPOLL_CTL_ADD, timerFD, &unix.EpollEvent{Events: unix.EPOLLIN}),
 		unix.EpollCtl(eventFD, unix.EPOLL_CTL_ADD, dev.EventFD(), &unix.EpollEvent{Events: unix.EPOLLIN}),
 	)
