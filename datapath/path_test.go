@@ -97,7 +97,7 @@ func TestRunningWorkersMissNoWakeUp(t *testing.T) {
 		b.Start()
 		for i := range 50 {
 			if i%30 == 1 {
-				time.Sleep(2*sendCheckPeriod + hotPeriod) // until both are parked, with no deadline
+				time.Sleep(2*sendCheckPeriod + longestHot) // until both are parked, with no deadline
 			}
 			a.send(1, 100)
 			select {

@@ -8,8 +8,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// hotPeriod is how long after its last packet a worker keeps its processor: see sleeper.
-const hotPeriod = time.Second
+// After a packet a worker keeps its processor (see sleeper) for as long again as the traffic has
+// lasted, within these bounds. So the host's occasional lone packets cost next to nothing.
+const shortestHot, longestHot = 10 * time.Millisecond, time.Second
+
+// spell is a stretch of traffic with no pause longer than longestHot.
+type spell struct{ first, last time.Time }
+
+func (s *spell) extend(now time.Time) {
+	if now.Sub(s.last) > longestHot {
+		s.first = now
+	}
+	s.last = now
+}
+
+func (s *spell) hotUntil() time.Time {
+	return s.last.Add(min(max(s.last.Sub(s.first), shortestHot), longestHot))
+}
 
 // run gives the worker its turns until it is stopped.
 func (w *Worker) run() {
@@ -26,14 +41,14 @@ func (w *Worker) run() {
 		channel: {Fd: int32(w.channel.FD()), Events: unix.POLLIN},
 		bell:    {Fd: int32(w.mailbox.bell), Events: unix.POLLIN},
 	}
-	var lastPacket time.Time
+	var traffic spell
 	for !w.stopped {
 		now, before := time.Now(), w.packets
 		busy := w.work(now, fds[queue].Revents != 0)
 		if w.packets != before {
-			lastPacket = now
+			traffic.extend(now)
 		}
-		if busy = busy || now.Sub(lastPacket) < w.path.cfg.BusyPoll; !busy {
+		if busy = busy || now.Sub(traffic.last) < w.path.cfg.BusyPoll; !busy {
 			busy = w.prepareSleep(fds[channel].Revents != 0)
 			fds[channel].Revents = 0
 		}
@@ -47,7 +62,7 @@ func (w *Worker) run() {
 			fds[queue].Fd = -1
 			keepTimersExact()
 		}
-		if err := s.sleep(fds[:], now, w.Deadline(), lastPacket.Add(hotPeriod)); err != nil {
+		if err := s.sleep(fds[:], now, w.Deadline(), traffic.hotUntil()); err != nil {
 			w.fatal(fmt.Errorf("waiting for packets: %w", err))
 		}
 		if fds[bell].Revents != 0 {
