@@ -17,7 +17,11 @@ import (
 	"ipoibd/internal/status"
 )
 
-const udpPayload = 64
+const (
+	udpPayload = 64
+	// settleTime is how long a new daemon takes to announce its addresses.
+	settleTime = 3 * time.Second
+)
 
 // link is a working path from the first host to an iperf3 server on the second.
 type link struct {
@@ -161,6 +165,7 @@ func (b *bench) idleCPU(d daemon) float64 {
 		}
 		return nanoseconds, time.Now()
 	}
+	time.Sleep(settleTime)
 	before, began := spent()
 	time.Sleep(config.Default().Keepalive) // one whole cycle of its timers
 	after, ended := spent()

@@ -22,12 +22,12 @@ import (
 )
 
 const (
-	dialsAtOnce    = 16 // well below any sensible backlog
-	resolveTimeout = 5 * time.Second
-	answerTimeout  = time.Minute
-	probeInterval  = 50 * time.Millisecond // an ipoibd node's fastest
-	receiveMTU     = 65524
-	sendDepth      = 4
+	dialsAtOnce     = 16 // well below any sensible backlog
+	resolveTimeout  = 5 * time.Second
+	answerTimeout   = time.Minute
+	probesPerSecond = 20 // an ipoibd node's most
+	receiveMTU      = 65524
+	sendDepth       = 4
 
 	// The made-up nodes' numbers start here, clear of those of real ones.
 	firstQPN  = 0x800000
@@ -117,6 +117,8 @@ func (h *holder) hold() error {
 	frame := make([]byte, wire.HeaderLen)
 	wire.PutExtensionHeader(frame, wire.KindProbe)
 	completions := make([]verbs.Completion, 16)
+	// As a daemon does, it probes in one burst each second.
+	burst := min(max(len(h.established)/int(config.Default().Keepalive.Seconds()), 1), probesPerSecond)
 	for turn := 0; ; turn++ {
 		if !h.probe {
 			if err := h.serve(time.Hour); err != nil {
@@ -124,8 +126,10 @@ func (h *holder) hold() error {
 			}
 			continue
 		}
-		if err := h.serve(max(probeInterval, config.Default().Keepalive/time.Duration(len(h.established)))); err != nil {
-			return err
+		if turn%burst == 0 {
+			if err := h.serve(time.Second); err != nil {
+				return err
+			}
 		}
 		if _, err := h.cq.Poll(completions); err != nil {
 			return err
