@@ -13,17 +13,39 @@ import (
 )
 
 // maxBatchedPacket is the largest packet that is worth copying to share a message.
-const maxBatchedPacket = 16 << 10
+const maxBatchedPacket = 32 << 10
+
+const recordOverhead = wire.RecordHeaderLen + packet.OffloadLen
 
 // message is a send slot, and the frame in it.
 type message struct {
 	slot       slot
 	buf        []byte
 	start, end int
+	lastRecord int  // where the last record starts, in an extension frame
 	packets    int  // IP packets in the frame
 	bytes      int  // their size
 	open       bool // more records may be added, until it is posted
 	next       *message
+}
+
+func (m *message) describeLast(offload packet.Offload, packetLen int) {
+	wire.PutRecordHeader(m.buf[m.lastRecord:], packet.OffloadLen+packetLen)
+	offload.Put(m.buf[m.lastRecord+wire.RecordHeaderLen:])
+}
+
+// coalesce makes a TCP packet part of the last one, if it continues that. A slow stream at a small
+// MTU comes in short trains of segments, and each would cost the receiver a write.
+func (m *message) coalesce(offload packet.Offload, bytes []byte) bool {
+	start := m.lastRecord + recordOverhead
+	offload, whole, ok := packet.Coalesce(packet.ParseOffload(m.buf[start-packet.OffloadLen:]), m.buf[start:m.end:maxMessage], offload, bytes)
+	if ok {
+		m.describeLast(offload, len(whole))
+		m.end = start + len(whole)
+		m.packets++
+		m.bytes += len(bytes)
+	}
+	return ok
 }
 
 // sendPool is a worker's send slots. One, the landing, is always kept to read into.
@@ -77,9 +99,13 @@ func (w *Worker) admit(c *Conn) bool {
 // message stays where it is; any other is copied.
 func (w *Worker) queuePacket(c *Conn, offload packet.Offload, bytes []byte) bool {
 	extended := c.terms.Features.Has(wire.FeatureOffload | wire.FeatureBatch)
-	const recordOverhead = wire.RecordHeaderLen + packet.OffloadLen
 	m := c.tail
-	if m != nil && m.open && len(bytes) <= maxBatchedPacket && m.end+recordOverhead+len(bytes) <= maxMessage {
+	shares := m != nil && m.open && len(bytes) <= maxBatchedPacket
+	if shares && offload.Partial() && m.coalesce(offload, bytes) {
+		w.stats.Count(stats.EventCoalesced)
+		return true
+	}
+	if shares && m.end+recordOverhead+len(bytes) <= maxMessage {
 		copy(m.buf[m.end+recordOverhead:], bytes)
 	} else {
 		if !w.admit(c) {
@@ -101,8 +127,8 @@ func (w *Worker) queuePacket(c *Conn, offload packet.Offload, bytes []byte) bool
 		w.enqueue(c, m)
 	}
 	if extended {
-		wire.PutRecordHeader(m.buf[m.end:], packet.OffloadLen+len(bytes))
-		offload.Put(m.buf[m.end+wire.RecordHeaderLen:])
+		m.lastRecord = m.end
+		m.describeLast(offload, len(bytes))
 		m.end += recordOverhead
 	}
 	m.end += len(bytes)

@@ -2,7 +2,9 @@ package datapath
 
 import (
 	"bytes"
+	"encoding/binary"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -63,6 +65,35 @@ func TestAnOffloadedPacketCrossesWhole(t *testing.T) {
 	if got := b.queue.Received(); len(got) != 1 || !bytes.Equal(got[0], frame) {
 		t.Errorf("it arrived as %d other frames", len(got))
 	}
+}
+
+func TestSuccessiveTCPPacketsBecomeOne(t *testing.T) {
+	const size, segments = 1460, 9
+	a, b := pair(t, fake.Hardware)
+	a.connect(b, wire.Terms{MTU: 1500, Features: extended.Features}, addrB)
+	before := a.send(1, 100)[0]
+	var payload []byte
+	for i := range 6 {
+		frame := tso(segments, size)
+		p := frame[packet.OffloadLen:]
+		clear(p[20:32])
+		clear(p[34:36])
+		clear(p[38:40])
+		binary.BigEndian.PutUint16(p[4:], uint16(i*segments))
+		binary.BigEndian.PutUint32(p[24:], uint32(i*segments*size))
+		a.queue.SendFrame(frame)
+		payload = append(payload, p[40:]...)
+	}
+	a.settle()
+	got := b.packets()
+	if len(got) != 3 || !bytes.Equal(got[0], before) || len(got[1]) != 40+4*segments*size ||
+		!bytes.Equal(slices.Concat(got[1][40:], got[2][40:]), payload) {
+		t.Fatalf("they arrived as %d other packets", len(got))
+	}
+	if sent, joined := a.stats.Connected.Sent.Packets.Load(), a.counted(stats.EventCoalesced); sent != 7 || joined != 4 {
+		t.Errorf("counted %d packets, of which %d coalesced", sent, joined)
+	}
+	b.wantRxDrops(nil)
 }
 
 func TestOtherPeersGetFinishedPackets(t *testing.T) {

@@ -18,7 +18,7 @@ const HeaderSize = 10
 
 const (
 	// longPacket is the size from which a quicker copy repays io_uring's slower call.
-	longPacket = 16 << 10
+	longPacket = 8 << 10
 	// shortStreak is how many short packets in a row end the expectation of long ones.
 	shortStreak = 4
 )

@@ -164,6 +164,7 @@ const (
 	EventICMPLimited                    // one of those, held back by the rate limit
 	EventFragmented                     // a packet was fragmented
 	EventSegmented                      // an offloaded packet was cut up in software
+	EventCoalesced                      // a TCP packet was made part of the one before it
 	EventDuplicateAddress               // another node claimed one of our addresses
 	EventJoinFailed                     // a multicast group could not be joined
 	EventMalformedMAD                   // a management datagram was ignored
@@ -180,7 +181,7 @@ func (e Event) String() string {
 		"backlog_full", "request_dropped", "data_before_rtu", "dial_timeout", "dial_deferred",
 		"connection_limit", "unexpected_signal", "last_wqe_timeout", "stale_completion",
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
-		"fragmented", "segmented", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
+		"fragmented", "segmented", "coalesced", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
 		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent",
 	}[e]
 }
