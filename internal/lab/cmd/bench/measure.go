@@ -143,10 +143,16 @@ func (l *link) ping(interval time.Duration) (milliseconds float64) {
 
 var sendRate = regexp.MustCompile(`(?m)^\s*65536\s+\d+\s+[\d.]+\s+([\d.]+)`)
 
-// raw measures the link with no IP on it. It leaves the first and last second out of its rate.
+// raw measures the link with no IP on it.
 func (b *bench) raw() {
 	b.sample("send", func() float64 {
-		command := fmt.Sprintf("stdbuf -oL ib_send_bw -R -F -s 65536 -D %d -f 1", b.seconds+2)
+		length := fmt.Sprintf("-D %d -f 1", b.seconds+2) // without the first and last second
+		if b.remote.hosts == "" {
+			// Polling would take a guest's CPU from SoftRoCE, and a run with events cannot be timed.
+			const messagesPerSecond = 500
+			length = fmt.Sprint("-e -n ", messagesPerSecond*b.seconds)
+		}
+		command := "stdbuf -oL ib_send_bw -R -F -s 65536 " + length
 		server, _ := b.b.start(command)
 		server.AwaitOutput("Waiting for client", patience)
 		time.Sleep(500 * time.Millisecond) // it says so before it listens

@@ -53,20 +53,21 @@ func run() error {
 	}
 	defer l.close()
 
-	carriers := [2]carrier{startRelay, startWorkers}
-	var samples [2][]float64
+	carriers := [...]carrier{startRelay, startCopyingRelay, startWorkers}
+	var samples [len(carriers)][]float64
 	for round := range *rounds {
 		for turn := range carriers {
-			i := (round + turn) % len(carriers) // neither always goes first
+			i := (round + turn) % len(carriers) // none always goes first
 			rate, err := sample(l, carriers[i])
 			if err != nil {
 				return err
 			}
 			samples[i] = append(samples[i], rate)
 		}
-		fmt.Fprintf(os.Stderr, "round %d: relay %.2f, workers %.2f Gbit/s\n", round+1, samples[0][round], samples[1][round])
+		fmt.Fprintf(os.Stderr, "round %d: relay %.2f, with a copy %.2f, workers %.2f Gbit/s\n",
+			round+1, samples[0][round], samples[1][round], samples[2][round])
 	}
-	report(samples[0], samples[1])
+	report(samples[0], samples[1], samples[2])
 	if *profile != "" {
 		return saveProfile(l, *profile)
 	}
@@ -94,20 +95,22 @@ func saveProfile(l *link, path string) error {
 	return errors.Join(err, file.Close())
 }
 
-func report(relay, workers []float64) {
+func report(relay, copying, workers []float64) {
 	fmt.Printf("One TCP stream with offloads, MTU %d, %d cores, %d rounds of %v\n\n", *mtu, runtime.NumCPU(), *rounds, *length)
 	fmt.Println("| Carrier | Median, Gbit/s | Range |\n|---|---|---|")
 	row := func(name string, samples []float64) {
 		fmt.Printf("| %s | %.2f | %.2f to %.2f |\n", name, median(samples), slices.Min(samples), slices.Max(samples))
 	}
 	row("Bare relay", relay)
+	row("Relay with one copy", copying)
 	row("Workers", workers)
 	ratio, verdict := median(workers)/median(relay), "met"
 	if ratio < target {
 		verdict = "missed"
 	}
 	fmt.Printf("\nRatio %.3f: the target of %v is %s.\n", ratio, target, verdict)
-	fmt.Println("The workers' figure includes one copy of each message, which an adapter would make by DMA.")
+	fmt.Printf("The workers' figure includes one copy of each message, which an adapter would make by DMA.\n"+
+		"Against a relay that makes that copy too, the ratio is %.3f.\n", median(workers)/median(copying))
 }
 
 func median(samples []float64) float64 {

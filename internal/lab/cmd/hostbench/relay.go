@@ -13,20 +13,25 @@ import (
 )
 
 // startRelay is the baseline: for each direction a loop that reads a packet and writes it.
-func startRelay(l *link) (stop func() error, err error) {
+func startRelay(l *link) (stop func() error, err error) { return startRelays(l, false), nil }
+
+// startCopyingRelay shows what the fabric in memory costs: it copies each packet once on the way.
+func startCopyingRelay(l *link) (stop func() error, err error) { return startRelays(l, true), nil }
+
+func startRelays(l *link, copies bool) (stop func() error) {
 	var stopped atomic.Bool
 	ended := make(chan error)
 	for end := range 2 {
-		go func() { ended <- relay(l.queue(end), l.queue(1-end), &stopped) }()
+		go func() { ended <- relay(l.queue(end), l.queue(1-end), copies, &stopped) }()
 	}
 	return func() error {
 		stopped.Store(true)
 		return errors.Join(<-ended, <-ended)
-	}, nil
+	}
 }
 
-func relay(from, to *tun.Queue, stopped *atomic.Bool) error {
-	frame := make([]byte, tun.HeaderSize+1<<16)
+func relay(from, to *tun.Queue, copies bool, stopped *atomic.Bool) error {
+	frame, second := make([]byte, tun.HeaderSize+1<<16), make([]byte, tun.HeaderSize+1<<16)
 	for !stopped.Load() {
 		n, err := from.Read(frame)
 		if errors.Is(err, unix.EAGAIN) {
@@ -34,7 +39,11 @@ func relay(from, to *tun.Queue, stopped *atomic.Bool) error {
 			continue
 		}
 		if err == nil {
-			_, err = to.Write(frame[:n])
+			out := frame[:n]
+			if copies {
+				out = second[:copy(second, out)]
+			}
+			_, err = to.Write(out)
 		}
 		if err != nil {
 			return fmt.Errorf("relaying: %w", err)
