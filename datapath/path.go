@@ -124,7 +124,7 @@ func chooseSRQ(cfg Config) (bool, error) {
 
 func (p *Path) allocate(useSRQ bool) (err error) {
 	p.plan, err = makePlan(p.cfg.Budget, p.cfg.Device.Attr(), demand{
-		workers: len(p.cfg.Queues), srq: useSRQ, datagrams: p.cfg.Datagrams,
+		workers: len(p.cfg.Queues), srq: useSRQ, datagrams: p.cfg.Datagrams, pinTwice: p.cfg.Register || p.cfg.MustRegister,
 	})
 	if err != nil {
 		return err

@@ -16,6 +16,9 @@ const (
 	// A worker's pools of send and of receive slots each stay between these.
 	minPoolSlots, maxPoolSlots = 4, 192
 
+	// usefulPoolSlots is the least that a pool shrinks to for the sake of io_uring.
+	usefulPoolSlots = 32
+
 	// ringFloor is the slots that each inbound connection owns in ring mode, whatever the others do.
 	ringFloor = 2
 	// defaultRingDepth is how far a busy ring grows, out of its worker's receive pool.
@@ -57,8 +60,8 @@ type Plan struct {
 	// Squeezed says that the lock limit made the plan smaller than it was asked to be.
 	Squeezed bool
 
-	// mayPinTwice says that the limits leave room for the pools to be counted a second time,
-	// as they are when they are registered with the TUN queues.
+	// mayPinTwice says that there is room for the pools to be counted a second time, as they
+	// are when they are registered with the TUN queues.
 	mayPinTwice bool
 
 	workers   int
@@ -69,6 +72,7 @@ type Plan struct {
 type demand struct {
 	workers        int
 	srq, datagrams bool
+	pinTwice       bool
 }
 
 func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
@@ -88,8 +92,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	plan := fitPlan(b, dev, d, b.Memory, connections)
 	budget := cmp.Or(b.Memory, defaultPoolBytes+plan.floorSlots()*slotSize)
 	if b.LockLimit == 0 {
-		plan.mayPinTwice = plan.sizePinnedTwice() <= budget
-		return plan, nil
+		return plan.pinnedTwiceWithin(budget, b, d), nil
 	}
 
 	queues, fewer := 0, connections
@@ -100,8 +103,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	const page = 64 << 10 // the largest that the kernel may round up to
 	room := (b.LockLimit - queues) / page * page
 	if plan.Bytes <= room && fewer == connections {
-		plan.mayPinTwice = plan.sizePinnedTwice() <= min(budget, room)
-		return plan, nil
+		return plan.pinnedTwiceWithin(min(budget, room), b, d), nil
 	}
 	if room < least.size() {
 		return Plan{}, fmt.Errorf("--workers %d needs %d bytes of locked memory, and the limit allows %d: "+
@@ -109,7 +111,24 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	}
 	plan = fitPlan(b, dev, d, min(room, plan.Bytes), fewer)
 	plan.Squeezed = true
-	return plan, nil
+	return plan.pinnedTwiceWithin(min(budget, room), b, d), nil
+}
+
+// pinnedTwiceWithin shrinks the pools until they fit into limit twice, if that is demanded and
+// leaves them a useful size. A depth that the operator chose stays.
+func (p Plan) pinnedTwiceWithin(limit int, b Budget, d demand) Plan {
+	smaller := p
+	for slots := max(p.SendSlots, p.ReceiveSlots, usefulPoolSlots); d.pinTwice && slots >= usefulPoolSlots; slots-- {
+		smaller.SendSlots = min(p.SendSlots, slots)
+		if b.ReceiveBuffers == 0 {
+			smaller.ReceiveSlots = min(p.ReceiveSlots, slots)
+		}
+		if smaller.sizePinnedTwice() <= limit {
+			smaller.Bytes, smaller.mayPinTwice = smaller.size(), true
+			return smaller
+		}
+	}
+	return p
 }
 
 // fitPlan shares out memory bytes, which hold at least the smallest plan, or the default if zero.

@@ -19,9 +19,12 @@ func TestDefaultPlans(t *testing.T) {
 		for workers := 1; workers <= 64; workers++ {
 			for _, srq := range []bool{true, false} {
 				p, err := makePlan(Budget{MaxConnections: 4096}, dev, demand{workers: workers, srq: srq, datagrams: true})
-				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib ||
-					srq && p.mayPinTwice && p.sizePinnedTwice() > 128*mib || workers <= 2 && !p.mayPinTwice || min(p.InboundLimit, p.OutboundLimit) < 1024 {
+				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib || min(p.InboundLimit, p.OutboundLimit) < 1024 {
 					t.Errorf("%d workers: %+v, %v", workers, p, err)
+				}
+				p, err = makePlan(Budget{MaxConnections: 4096}, dev, demand{workers: workers, srq: srq, datagrams: true, pinTwice: true})
+				if err != nil || srq && p.mayPinTwice && p.sizePinnedTwice() > 128*mib || workers <= 8 && !p.mayPinTwice {
+					t.Errorf("%d workers, pinned twice: %+v, %v", workers, p, err)
 				}
 			}
 		}
@@ -35,7 +38,7 @@ func TestEveryPlanFitsItsLimits(t *testing.T) {
 	for range 50000 {
 		dev := []verbs.DeviceAttr{softRoCE, bigCard, oldCard}[rng.IntN(3)]
 		b := Budget{Memory: upTo(30) << 10, LockLimit: upTo(30) << 10, ReceiveBuffers: upTo(13), MaxConnections: max(upTo(13), 1)}
-		d := demand{workers: max(upTo(6), 1), srq: rng.IntN(2) == 0, datagrams: rng.IntN(2) == 0}
+		d := demand{workers: max(upTo(6), 1), srq: rng.IntN(2) == 0, datagrams: rng.IntN(2) == 0, pinTwice: rng.IntN(2) == 0}
 		p, err := makePlan(b, dev, d)
 		if err != nil {
 			roomy := 64*mib < min(orAny(b.Memory), orAny(b.LockLimit))/2

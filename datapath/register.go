@@ -3,6 +3,8 @@ package datapath
 import (
 	"errors"
 	"fmt"
+
+	"golang.org/x/sys/unix"
 )
 
 // registrar is a Queue that copies faster to and from memory that it knows beforehand.
@@ -13,8 +15,8 @@ type registrar interface {
 // register gives every queue its worker's pools, or none of them anything.
 func (p *Path) register() error {
 	if !p.plan.mayPinTwice {
-		return fmt.Errorf("the kernel would count %d bytes as locked: raise --memory and the locked-memory limit above that",
-			p.plan.sizePinnedTwice())
+		return errors.New("the kernel would count the buffers twice, and there is no room for that: " +
+			"raise --memory and the locked-memory limit, or lower --workers")
 	}
 	for _, w := range p.workers {
 		queue, ok := w.queue.(registrar)
@@ -24,11 +26,21 @@ func (p *Path) register() error {
 		first, end := p.plan.firstSendSlot(w.number), p.plan.firstSendSlot(w.number+1)
 		release, err := queue.Register(p.arena.bytes[int(first)*slotSize : int(end)*slotSize])
 		if err != nil {
-			return errors.Join(fmt.Errorf("%w: run Linux 6.4 or later, with kernel.io_uring_disabled=0", err), p.unregister())
+			return errors.Join(fmt.Errorf("%w: %s", err, registerRemedy(err)), p.unregister())
 		}
 		p.releases = append(p.releases, release)
 	}
 	return nil
+}
+
+func registerRemedy(err error) string {
+	switch {
+	case errors.Is(err, unix.ENOMEM):
+		return "raise the locked-memory limit, which io_uring applies to all of a user's processes together"
+	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES), errors.Is(err, unix.ENOSYS):
+		return "allow io_uring in kernel.io_uring_disabled and in any seccomp filter"
+	}
+	return "run Linux 6.4 or later"
 }
 
 func (p *Path) unregister() (err error) {

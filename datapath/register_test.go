@@ -1,9 +1,10 @@
 package datapath
 
 import (
-	"errors"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/fake"
 	"ipoibd/internal/stats"
@@ -29,10 +30,13 @@ func TestQueuesRegisterAllTheirMemoryOrNone(t *testing.T) {
 		refusal error
 		remedy  string
 	}{
-		"with room":        {},
-		"refused":          {refusal: errors.New("no"), remedy: "io_uring_disabled"},
-		"a small budget":   {budget: Budget{Memory: 60 * mib}, remedy: "--memory"},
-		"a low lock limit": {budget: Budget{LockLimit: 60 * mib}, remedy: "locked-memory limit"},
+		"with room":             {},
+		"with smaller pools":    {budget: Budget{Memory: 60 * mib}},
+		"forbidden":             {refusal: unix.EPERM, remedy: "seccomp"},
+		"an old kernel":         {refusal: unix.EOPNOTSUPP, remedy: "6.4"},
+		"others' memory counts": {refusal: unix.ENOMEM, remedy: "locked-memory limit"},
+		"a small budget":        {budget: Budget{Memory: 16 * mib}, remedy: "--memory"},
+		"a low lock limit":      {budget: Budget{LockLimit: 16 * mib}, remedy: "locked-memory limit"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, fake.New(1))

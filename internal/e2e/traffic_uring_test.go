@@ -49,8 +49,8 @@ func TestIOURing(t *testing.T) {
 	t.Run("unavailable", func(t *testing.T) {
 		disabled, old := newSubject(t, l.Guests[0]), newSubject(t, l.Guests[1])
 		disabled.WriteFile("/proc/sys/kernel/io_uring_disabled", "2")
-		for _, s := range []*subject{disabled, old} {
-			s.expect(1, s.InstallDaemon()+" --io-uring on", "Linux 6.4", "--io-uring auto")
+		for s, remedy := range map[*subject]string{disabled: "kernel.io_uring_disabled", old: "Linux 6.4"} {
+			s.expect(1, s.InstallDaemon()+" --io-uring on", remedy, "--io-uring auto")
 			s.expect(1, "ip link show ipoib0", "does not exist")
 		}
 		meeting(byPeerEntry).start(disabled, "", old, "")
