@@ -117,7 +117,12 @@ func forwardsOnward(t *testing.T, a, router *subject) {
 
 	for _, address := range []string{"203.0.113.2", "2001:db8:b::2"} {
 		a.Reach(address, settleTime)
-		a.Transfer(far.Guest, address, 2<<20)
+		coalesced := func() uint64 { return a.daemon.Status().Counters.Events["coalesced"] }
+		before := coalesced()
+		lab.Eventually(t, settleTime, func() error { // so that packets of our making are among those verified
+			a.Transfer(far.Guest, address, 2<<20)
+			return atLeast("packets coalesced", coalesced()-before, 1)
+		})
 		u := lab.UDP{To: address, Size: 1001, Packets: 10}
 		receiver := far.ReceiveUDP(u)
 		a.SendUDP(u)
