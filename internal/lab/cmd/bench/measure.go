@@ -76,6 +76,11 @@ func (b *bench) startBulk(to string) process {
 
 func (l *link) sampleAll(linkName string) {
 	l.sample("ping", func() float64 { return l.ping(20 * time.Millisecond) })
+	l.sample("ping-rare", func() float64 {
+		const interval = 1200 * time.Millisecond // so that each finds the workers parked
+		time.Sleep(interval)
+		return l.ping(interval)
+	})
 	l.sampleTCP("tcp", "")
 	l.sampleTCP("streams", "-P 4")
 	l.sampleTCP("both-ways", "--bidir")
@@ -117,13 +122,20 @@ func (l *link) iperf(work, flags string) float64 {
 		var report struct {
 			Error string
 			End   struct {
-				Received sum `json:"sum_received"`
-				Reverse  sum `json:"sum_received_bidir_reverse"`
+				Received *sum `json:"sum_received"`
+				Reverse  *sum `json:"sum_received_bidir_reverse"`
 			}
 		}
 		out, err := l.a.Try("iperf3 -c %s -t %d -i 0 -J %s", l.to, l.seconds, flags)
 		if json.NewDecoder(strings.NewReader(out)).Decode(&report) == nil && report.Error == "" && err == nil {
-			return report.End.Received.BitsPerSecond + report.End.Reverse.BitsPerSecond
+			end := report.End
+			if end.Received == nil || end.Reverse == nil && strings.Contains(flags, "--bidir") {
+				l.t.Fatalf("bench: iperf3 %s does not report what was received: install iperf3 3.12 or later", flags)
+			}
+			if end.Reverse != nil {
+				return end.Received.BitsPerSecond + end.Reverse.BitsPerSecond
+			}
+			return end.Received.BitsPerSecond
 		}
 		// The server listens anew after each test, and is deaf for a moment.
 		if attempt == 3 {
@@ -137,7 +149,8 @@ func (l *link) iperf(work, flags string) float64 {
 var meanRTT = regexp.MustCompile(`min/avg/max\S* = [\d.]+/([\d.]+)/`)
 
 func (l *link) ping(interval time.Duration) (milliseconds float64) {
-	count := time.Duration(l.seconds) * time.Second / interval
+	const fewest = 4
+	count := max(time.Duration(l.seconds)*time.Second/interval, fewest)
 	return l.number(meanRTT, l.a.Run("ping -n -q -c %d -i %g %s", int(count), interval.Seconds(), l.to))
 }
 

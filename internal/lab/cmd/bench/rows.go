@@ -41,7 +41,8 @@ var rows = []row{
 	againstLinux("both-ways", "TCP in both directions", "Mb/s", target{AtLeast: 1}),
 	againstLinux("mtu1500", "One TCP stream, MTU 1500", "Mb/s", target{AtLeast: 3}),
 	againstLinux("udp", "64-byte UDP delivered", "packets/s", target{AtLeast: 2}),
-	againstLinux("ping", "Ping, idle", "ms", target{AtMost: 1.1}),
+	againstLinux("ping", "Ping, idle, every 20 ms", "ms", target{AtMost: 1.1}),
+	againstLinux("ping-rare", "Ping, idle, every 1.2 s", "ms", target{AtMost: 1.1}),
 	againstLinux("ping-loaded", "Ping beside a TCP stream", "ms", target{AtMost: 1.1}),
 	{"to-linux", "One TCP stream, ipoibd to Linux", "Mb/s", series{"to-linux", "tcp"}, linuxTCP, target{AtLeast: 0.85}},
 	{"frozen", "Beside a frozen peer, against alone", "Mb/s", series{"frozen", "beside"}, series{"frozen", "alone"}, target{AtLeast: 0.9}},
@@ -50,10 +51,10 @@ var rows = []row{
 	noiseRow,
 	{"idle", "Idle CPU", "% of a core", series{"ipoibd", "idle"}, series{}, target{AtMost: 1}},
 	inCrowd("idle-1000", "Idle CPU with 1,000 connections", "% of a core", target{}),
-	inCrowd("memory-100", "Memory per connection, at 100", "KiB", target{AtMost: 64}),
-	inCrowd("memory-1000", "Memory per connection, at 1,000", "KiB", target{AtMost: 64}),
-	inCrowd("locked-100", "Locked memory, at 100 connections", "MiB", target{AtMost: 128}),
+	inCrowd("memory-100", "Memory per inbound connection, at 100", "KiB", target{AtMost: 64}),
+	inCrowd("memory-1000", "Memory per inbound connection, at 1,000", "KiB", target{AtMost: 64}),
 	inCrowd("locked-1000", "Locked memory, at 1,000 connections", "MiB", target{AtMost: 128}),
+	{"locked-growth", "Locked memory, at 1,000 against 100", "MiB", series{"crowd", "locked-1000"}, series{"crowd", "locked-100"}, target{AtMost: 1}},
 }
 
 func rowKeys() (keys []string) {

@@ -3,11 +3,13 @@ package main
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
 	"ipoibd/internal/fake"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/uring"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )
@@ -50,6 +52,8 @@ func startWorkers(l *link) (stop func() error, err error) {
 	return stop, nil
 }
 
+var usesURing = sync.OnceValue(uring.CopiesFaster)
+
 func newNode(fabric *fake.Fabric, queue datapath.Queue) (*node, error) {
 	defaults := config.Default()
 	adapter := fabric.AddAdapter(fake.AdapterConfig{})
@@ -57,6 +61,7 @@ func newNode(fabric *fake.Fabric, queue datapath.Queue) (*node, error) {
 	path, err := datapath.New(datapath.Config{
 		Device: device, Binding: adapter.Binding(), Queues: []datapath.Queue{queue},
 		Budget: datapath.Budget{MaxConnections: defaults.MaxConnections}, ForceRings: *rings,
+		Register: usesURing(), MustRegister: *ioURing,
 		StallTimeout: defaults.StallTimeout, Stats: &stats.Set{}, Wake: func() {},
 	})
 	if err != nil {
