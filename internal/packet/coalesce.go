@@ -32,7 +32,8 @@ func Coalesce(firstOffload Offload, first []byte, nextOffload Offload, next []by
 		return Offload{}, nil, false
 	}
 
-	whole := append(first, next[headers:]...)
+	whole := first[:len(first)+added]
+	copy(whole[len(first):], next[headers:])
 	tcp[tcpFlags] |= nextTCP[tcpFlags]
 	// The field holds the pseudo-header's sum, of which only the length changes.
 	be.PutUint16(tcp[tcpChecksum:], ^Checksum(tcp[tcpChecksum:tcpChecksum+2], uint32(added)))
