@@ -29,7 +29,9 @@ func TestNothingLeaks(t *testing.T) {
 		trickle.finish(t)
 	})
 	for _, kernel := range lab.Kernels {
-		l.run(t, "cut in mid-message", kernel, l.cutInMessages)
+		if kernel == lab.Linux612 || lab.Soak() { // 6.1 loses no buffer
+			l.run(t, "cut in mid-message", kernel, l.cutInMessages)
+		}
 	}
 	l.runEachMode(t, "1024 connections", lab.Linux612, holdsMany)
 }

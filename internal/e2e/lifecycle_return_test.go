@@ -129,8 +129,8 @@ func TestPeerReturns(t *testing.T) {
 	l.run(t, "configured", lab.Linux61, survives(byPeerEntry, "--srq on", outages...))
 	l.run(t, "discovered", lab.Linux612, survives(byDiscovery, "--srq off", someOutages()...))
 	l.run(t, "configured, powered off", lab.Linux612, survives(byPeerEntry, "--srq off", outage{peerPoweredOff, false, false}))
-	l.run(t, "discovered, powered off", lab.Linux61, survives(byDiscovery, "--srq on", outage{peerPoweredOff, true, true}))
 	if lab.Soak() {
+		l.run(t, "discovered, powered off", lab.Linux61, survives(byDiscovery, "--srq on", outage{peerPoweredOff, true, true}))
 		l.run(t, "configured, powered off", lab.Linux61,
 			survives(byPeerEntry, "--srq on", outage{peerPoweredOff, false, true}, outage{peerPoweredOff, true, false}))
 	}
@@ -140,7 +140,11 @@ func TestNativeCMRecovers(t *testing.T) {
 	l := newFaultLab(t)
 	l.run(t, "peer returns", lab.Linux61, survives(byNativeCM, "", someOutages()...))
 	l.run(t, "fabric returns", lab.Linux61, outlasts(byNativeCM, linkLoss, deviceLoss))
-	l.run(t, "cycles", lab.Linux612, cycles(byNativeCM, 100))
+	count := 20
+	if lab.Soak() {
+		count = 100
+	}
+	l.run(t, "cycles", lab.Linux612, cycles(byNativeCM, count))
 }
 
 // fabricFault is a pair of commands that take the fabric from a guest and give it back.
