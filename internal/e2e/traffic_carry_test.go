@@ -80,9 +80,8 @@ func TestCarriesIP(t *testing.T) {
 
 func carriesIP(t *testing.T, wire *lab.Switch, a *subject, aSetup setup, b *subject, bSetup setup) {
 	aBaseline, bBaseline := a.Resources(), b.Resources()
-	meeting(byDualStackEntries).start(a, aSetup.flags(), b, bSetup.flags())
-
 	capture := wire.Capture()
+	meeting(byDualStackEntries).start(a, aSetup.flags(), b, bSetup.flags())
 	a.Run("ping -c 1 -W 5 -M do -s 56 %s", b.ip) // the only packet, to a cold peer
 	pcap := capture.Stop(t)
 

@@ -32,7 +32,7 @@ func (g *Guest) begin(job agent.Job) *Traffic {
 	var started agent.Started
 	g.must(tr.vm.call("Begin", job, &started, 0))
 	tr.id, tr.Port = started.ID, started.Port
-	g.t.Cleanup(func() { _ = tr.vm.call("Poll", agent.Poll{ID: tr.id, Stop: true}, new(Tally), 0) }) // the guest may be off
+	g.t.Cleanup(func() { _ = tr.vm.call("Poll", agent.Poll{ID: tr.id, Stop: true, Abort: true}, new(Tally), 0) }) // the guest may be off
 	return tr
 }
 

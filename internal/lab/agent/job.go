@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -62,6 +64,7 @@ type Poll struct {
 	ID      ID
 	Timeout time.Duration
 	Stop    bool // end it first
+	Abort   bool // and discard what TCP has yet to deliver, which would otherwise reach a later test
 }
 
 type job struct {
@@ -70,6 +73,8 @@ type job struct {
 	stop context.CancelFunc
 	open sync.WaitGroup // its sockets
 	done chan struct{}  // closed once they are, so that their ports are free
+
+	aborted atomic.Bool
 
 	mu    sync.Mutex
 	tally Tally
@@ -86,6 +91,9 @@ func (j *job) own(c io.Closer) {
 	j.open.Add(1)
 	context.AfterFunc(j.ctx, func() {
 		defer j.open.Done()
+		if conn, ok := c.(*net.TCPConn); ok && j.aborted.Load() {
+			_ = conn.SetLinger(0)
+		}
 		_ = c.Close()
 	})
 }
@@ -155,6 +163,7 @@ func (a *Agent) Poll(p Poll, t *Tally) error {
 		return err
 	}
 	if p.Stop {
+		j.aborted.Store(p.Abort)
 		j.stop()
 	}
 	closedWithin(j.done, p.Timeout)
