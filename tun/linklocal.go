@@ -9,32 +9,31 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// lostLinkLocal reports whether the interface is without the IPv6 link-local address that the
-// kernel gave it. The kernel makes no other until the interface has been down.
-func (d *Device) lostLinkLocal() (bool, error) {
+// surveyAddresses is readAddresses, and also reports whether the interface has lost the IPv6
+// link-local address that the kernel gave it. The kernel makes no other until it has been down.
+func (d *Device) surveyAddresses() (addresses map[netip.Prefix]bool, lostLinkLocal bool, err error) {
 	// Asked first, since the address is made in the step that makes this true.
 	made, err := d.rt.madeLinkLocal(d.index.Load())
 	if err != nil {
-		return false, d.failed("look up", err)
+		return nil, false, d.failed("look up", err)
 	}
-	addresses, err := d.readAddresses()
-	if err != nil {
-		return false, err
+	if addresses, err = d.readAddresses(); err != nil {
+		return nil, false, err
 	}
 	for prefix, ours := range addresses {
 		if prefix.Addr().Is6() && prefix.Addr().IsLinkLocalUnicast() {
 			if !ours {
 				d.linkLocal = prefix
 			}
-			return false, nil
+			return addresses, false, nil
 		}
 	}
-	return made, nil
+	return addresses, made, nil
 }
 
 // restoreLinkLocal prefers the address that was lost, which peers may have routes through.
 func (d *Device) restoreLinkLocal() error {
-	if lost, err := d.lostLinkLocal(); !lost {
+	if _, lost, err := d.surveyAddresses(); !lost {
 		return err
 	}
 	if !d.linkLocal.IsValid() {

@@ -33,10 +33,7 @@ func (d *Device) Observe() (Observation, error) {
 	}
 	o := Observation{State: host.State{MTU: link.Attrs().MTU}, Up: link.Attrs().Flags&net.FlagUp != 0}
 	o.Router = d.rt.forwardsIPv6(d.index.Load())
-	if o.lostLinkLocal, err = d.lostLinkLocal(); err != nil {
-		return Observation{}, err
-	}
-	if o.addresses, err = d.readAddresses(); err != nil {
+	if o.addresses, o.lostLinkLocal, err = d.surveyAddresses(); err != nil {
 		return Observation{}, err
 	}
 	o.Addresses = slices.SortedFunc(maps.Keys(o.addresses), netip.Prefix.Compare)
