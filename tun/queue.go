@@ -61,12 +61,9 @@ func (q *Queue) FD() int { return q.fd }
 // Read takes one header and packet. The error is unix.EAGAIN if none waits, and
 // matches os.ErrClosed once the device is gone.
 func (q *Queue) Read(p []byte) (int, error) {
-	if q.ring == nil {
-		return outcome(transfer(unix.SYS_READ, q.fd, p))
-	}
 	var n int
 	var errno unix.Errno
-	if q.expectLong > 0 && q.ring.Holds(p) {
+	if q.ring != nil && q.expectLong > 0 && q.ring.Holds(p) {
 		n, errno = q.ring.Read(q.fd, p)
 	} else {
 		n, errno = transfer(unix.SYS_READ, q.fd, p)

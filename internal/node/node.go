@@ -44,7 +44,7 @@ type Parts struct {
 	Subnet    subnet.Service // nil without discovery
 	Queues    []datapath.Queue
 	LockLimit int // bytes that may be locked; zero: no limit
-	// URingPays says that io_uring copies faster on this machine.
+	// URingPays says that --io-uring auto has found it faster on this machine.
 	URingPays bool
 	Stats     *stats.Set
 	Log       *slog.Logger
@@ -92,7 +92,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 			ReceiveBuffers: cfg.ReceiveBuffers, MaxConnections: cfg.MaxConnections,
 		},
 		ForceSRQ: cfg.SRQ == config.On, ForceRings: cfg.SRQ == config.Off, Datagrams: cfg.Discovers(),
-		Register: cfg.IOURing == config.Auto && n.URingPays, MustRegister: cfg.IOURing == config.On,
+		Register: n.URingPays, MustRegister: cfg.IOURing == config.On,
 		StallTimeout: cfg.StallTimeout, BusyPoll: cfg.BusyPoll, Stats: n.Stats, Wake: n.Wake,
 	})
 	if err != nil {
