@@ -111,6 +111,12 @@ func Default() Config {
 	}
 }
 
+// ListenAddr returns --listen if it names one address.
+func (c Config) ListenAddr() (netip.Addr, bool) {
+	addr := c.Listen.Addr().Unmap()
+	return addr, addr.IsValid() && !addr.IsUnspecified()
+}
+
 // Discovers reports whether the node uses ARP, ND and multicast.
 func (c Config) Discovers() bool {
 	return c.Discovery == On || c.Discovery == Auto && len(c.Peers) == 0

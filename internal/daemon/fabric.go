@@ -76,7 +76,7 @@ func (d *daemon) openHomePort() (*rdmaPort, error) {
 	if !errors.Is(err, hca.ErrAbsent) || d.config.Device != "" {
 		return p, err
 	}
-	if listen := d.config.Listen.Addr(); listen.IsValid() && !listen.Unmap().IsUnspecified() || d.config.GID.IsValid() {
+	if _, listens := d.config.ListenAddr(); listens || d.config.GID.IsValid() {
 		return f.open(d.config, &d.stats)
 	}
 	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)

@@ -77,7 +77,7 @@ func narrow(cfg config.Config, ports []candidate, addresses []address) ([]candid
 	if !slices.ContainsFunc(ports, func(c candidate) bool { return !c.device.IWARP }) {
 		return ports, nil // refused by name later, whatever their addresses
 	}
-	if listen, ok := listenAddr(cfg); ok && !keep(func(c candidate) bool { return c.owns(listen, addresses) }) {
+	if listen, ok := cfg.ListenAddr(); ok && !keep(func(c candidate) bool { return c.owns(listen, addresses) }) {
 		return nil, absent("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", listen, where)
 	}
 	if cfg.GID.IsValid() && !keep(func(c candidate) bool { return len(c.entriesOf(cfg.GID)) > 0 }) {
@@ -88,12 +88,6 @@ func narrow(cfg config.Config, ports []candidate, addresses []address) ([]candid
 
 func noSuchDevice(name string) error {
 	return absent("no RDMA device named %q: name one from `rdma link` in --device, or wait for it with --wait-device", name)
-}
-
-// listenAddr returns --listen if it names one address.
-func listenAddr(cfg config.Config) (netip.Addr, bool) {
-	addr := cfg.Listen.Addr().Unmap()
-	return addr, addr.IsValid() && !addr.IsUnspecified()
 }
 
 func (a address) is(ip netip.Addr) bool {
@@ -126,7 +120,7 @@ func (c candidate) entries(match func(netip.Addr) bool) []verbs.GIDEntry {
 
 // supports says whether the kind of port allows the configuration at all.
 func (c candidate) supports(cfg config.Config) error {
-	_, listens := listenAddr(cfg)
+	_, listens := cfg.ListenAddr()
 	switch {
 	case c.device.IWARP:
 		return fmt.Errorf("%s is an iWARP device, which is not supported: choose a RoCE or InfiniBand port with --device", c.device.Name)
@@ -159,7 +153,7 @@ func (c candidate) bind(cfg config.Config, addresses []address) (hca.Binding, er
 }
 
 func (c candidate) chooseGID(cfg config.Config, addresses []address) (verbs.GIDEntry, error) {
-	listen, listens := listenAddr(cfg)
+	listen, listens := cfg.ListenAddr()
 	if listens && slices.ContainsFunc(addresses, func(a address) bool { return a.is(listen) && a.tentative }) {
 		return verbs.GIDEntry{}, stillTentative(listen, c)
 	}
@@ -198,7 +192,7 @@ func (c candidate) chooseGID(cfg config.Config, addresses []address) (verbs.GIDE
 // onSegment keeps the addresses of the interface that has --listen, or without that, those on no VLAN.
 // A port lists its VLANs' GIDs too, and one that is ready sooner must not draw the node there.
 func onSegment(cfg config.Config, addresses []address) []address {
-	listen, listens := listenAddr(cfg)
+	listen, listens := cfg.ListenAddr()
 	named := map[int]bool{}
 	for _, a := range addresses {
 		if a.is(listen) {
