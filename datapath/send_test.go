@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"net/netip"
+	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -231,6 +232,8 @@ func TestNoAllocationPerPacket(t *testing.T) {
 				delivered, now := 0, r.fabric.Now()
 				b.queue.OnWrite = func([]byte) error { delivered++; return nil }
 				const rounds = 100
+				// The count is the whole process's, so the collector and the scavenger must have finished.
+				debug.FreeOSMemory()
 				// One run of many rounds, since the result is rounded down. Another warms up.
 				allocations := testing.AllocsPerRun(1, func() {
 					for range rounds {
