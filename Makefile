@@ -5,7 +5,7 @@ PKGS ?= ./...
 FUZZTIME ?= 10s
 GOLANGCI_LINT_VERSION := v2.15.0
 
-SETUP := internal/lab/setup
+SETUP := internal/testing/lab/setup
 TAGS := lab,guest
 GOLANGCI_LINT = $(shell $(SETUP) cache)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 # Only packages that have lab tests, so that the host tests do not run twice.
@@ -21,7 +21,7 @@ build: headers ## Build bin/ipoibd
 
 demo: ## Boot two nodes and show a ping, iperf3 and status
 	@$(SETUP) kernel-6.12
-	@go run ./internal/lab/cmd/demo
+	@go run ./internal/testing/cmd/demo
 
 test: test-host test-lab ## Run every test
 
@@ -46,10 +46,10 @@ vet: headers ## Run go vet
 	go vet -tags guest $(PKGS)
 
 bench: headers ## Compare with Linux's ib_ipoib; BENCHFLAGS=-h lists the options
-	@go run ./internal/lab/cmd/bench $(BENCHFLAGS)
+	@go run ./internal/testing/cmd/bench $(BENCHFLAGS)
 
 bench-host: headers ## Compare the worker loop with a bare TUN relay, without guests; takes BENCHFLAGS
-	@go run ./internal/lab/cmd/hostbench $(BENCHFLAGS)
+	@go run ./internal/testing/cmd/hostbench $(BENCHFLAGS)
 
 fuzz: headers ## Run each fuzz target for FUZZTIME
 	@set -e; for package in $$(go list $(PKGS)); do \

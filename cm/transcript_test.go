@@ -14,7 +14,7 @@ import (
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
-	"ipoibd/internal/transcript"
+	"ipoibd/internal/testing/transcript"
 	"ipoibd/internal/wire"
 )
 

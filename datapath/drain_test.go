@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/fake"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )
 

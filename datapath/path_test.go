@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/fake"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/fake"
 )
 
 func TestNewLeavesNothingBehindWhateverFails(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/fake"
 	"ipoibd/internal/packet"
+	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/fake"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/fake"
 )
 
 type registeringQueue struct {

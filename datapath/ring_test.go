@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/fake"
+	"ipoibd/internal/testing/fake"
 )
 
 func TestARingGrowsWhileBusyAndShrinksWhenIdle(t *testing.T) {

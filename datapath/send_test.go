@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/fake"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

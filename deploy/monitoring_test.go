@@ -15,7 +15,7 @@ import (
 	"strings"
 	"testing"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 func TestAlertRules(t *testing.T) {

@@ -7,7 +7,7 @@ DIST ?= dist
 PACKAGE_MAINTAINER ?= ipoibd <maintainer@ipoibd.invalid>
 
 NFPM_VERSION := v2.45.2
-NFPM = $(shell internal/lab/setup cache)/nfpm-$(NFPM_VERSION)/nfpm
+NFPM = $(shell internal/testing/lab/setup cache)/nfpm-$(NFPM_VERSION)/nfpm
 
 # dpkg must see a later commit as newer. v1.2.0-3-gabc becomes 1.2.0+3.gabc, v1.2.0-rc1 becomes
 # 1.2.0~rc1, and before the first tag the commits are counted.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 // run runs a command on the host and returns its output.

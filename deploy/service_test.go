@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 const (

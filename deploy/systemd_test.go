@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 // patience bounds every wait. It is no claim about speed.

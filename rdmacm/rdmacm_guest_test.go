@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/rdmacm"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host/hosttest"
+	"ipoibd/internal/testing/hosttest"
 )
 
 // global leaves out the link-local address, which the kernel picks.

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host/hosttest"
+	"ipoibd/internal/testing/hosttest"
 )
 
 func TestCloseLeavesNothing(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"ipoibd/internal/host/hosttest"
+	"ipoibd/internal/testing/hosttest"
 )
 
 const testName = "test0"

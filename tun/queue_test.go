@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host/hosttest"
+	"ipoibd/internal/testing/hosttest"
 )
 
 func sendUDP(t *testing.T, to, text string) *net.UDPConn {

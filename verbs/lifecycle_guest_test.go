@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 

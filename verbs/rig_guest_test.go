@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 

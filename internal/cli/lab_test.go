@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 const sharedFile = `peer = ["198.51.100.1/24=192.0.2.1", "198.51.100.2/24=192.0.2.22"]` + "\n"

@@ -13,10 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/control"
-	"ipoibd/internal/fake"
 	"ipoibd/internal/hca"
-	"ipoibd/internal/host/hosttest"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/fake"
+	"ipoibd/internal/testing/hosttest"
 )
 
 // checkLeaks fails the test if it ends with more than it began with.

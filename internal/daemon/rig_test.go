@@ -17,12 +17,12 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/fake"
 	"ipoibd/internal/hca"
-	"ipoibd/internal/host/hosttest"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
+	"ipoibd/internal/testing/fake"
+	"ipoibd/internal/testing/hosttest"
 	"ipoibd/verbs"
 )
 

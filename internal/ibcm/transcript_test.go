@@ -13,7 +13,7 @@ import (
 	"ipoibd/internal/mad"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
-	"ipoibd/internal/transcript"
+	"ipoibd/internal/testing/transcript"
 	"ipoibd/verbs"
 )
 

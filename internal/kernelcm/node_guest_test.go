@@ -15,9 +15,9 @@ import (
 	"ipoibd/internal/hca"
 	"ipoibd/internal/kernelcm"
 	"ipoibd/internal/port"
-	"ipoibd/internal/rxetest"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/fake"
 	"ipoibd/internal/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
+	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )
 

@@ -13,7 +13,6 @@ import (
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/fake"
 	"ipoibd/internal/host"
 	"ipoibd/internal/ibcm"
 	"ipoibd/internal/packet"
@@ -21,6 +20,7 @@ import (
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
 	"ipoibd/internal/subnet"
+	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )
 

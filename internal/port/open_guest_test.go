@@ -15,7 +15,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/hca"
 	"ipoibd/internal/port"
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 

@@ -18,7 +18,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/lab"
+	"ipoibd/internal/testing/lab"
 )
 
 // topology is four hosts on a switch: two that take turns to manage the subnet, and two to ask about.

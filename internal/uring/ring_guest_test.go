@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host/hosttest"
-	"ipoibd/internal/rxetest"
+	"ipoibd/internal/testing/hosttest"
+	"ipoibd/internal/testing/rxetest"
 )
 
 const half = 32 << 10

@@ -1,0 +1,192 @@
+package lab
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/testing/lab/agent"
+)
+
+const bootTimeout = 2 * time.Minute
+
+// image is what a guest boots from.
+type image struct {
+	cache, kernelDir, agent string
+}
+
+func prepare(t TB, k Kernel) image {
+	t.Helper()
+	return image{
+		kernelDir: cached(t, "kernel-"+string(k)),
+		cache:     setup(t, "cache"),
+		agent:     build(t, "agent", []string{"CGO_ENABLED=0"}, "build", "-ldflags=-s -w", "./internal/testing/cmd/agent"),
+	}
+}
+
+// initrd returns a cpio archive, in memory, of the agent, the early modules and the list of the root's layers.
+func (im image) initrd(extraLayers []string) (*os.File, error) {
+	var archive bytes.Buffer
+	add := func(name string, mode int, data []byte) {
+		fmt.Fprintf(&archive, "070701%08x%08x%016x%08x%08x%08x%032x%08x%08x%s\x00",
+			archive.Len(), mode, 0, 1, 0, len(data), 0, len(name)+1, 0, name)
+		archive.Write(make([]byte, -archive.Len()&3))
+		archive.Write(data)
+		archive.Write(make([]byte, -archive.Len()&3))
+	}
+	var layers []string
+	for _, dir := range append([]string{im.kernelDir, "guest"}, extraLayers...) {
+		layers = append(layers, "/cache/"+filepath.Base(dir))
+	}
+	add("layers", unix.S_IFREG|0o644, []byte(strings.Join(layers, ":")))
+	add("modules", unix.S_IFDIR|0o755, nil)
+
+	modules, err := os.ReadDir(filepath.Join(im.kernelDir, "early"))
+	if err != nil {
+		return nil, err
+	}
+	files := map[string]string{"init": im.agent}
+	for _, m := range modules {
+		files["modules/"+m.Name()] = filepath.Join(im.kernelDir, "early", m.Name())
+	}
+	for name, path := range files {
+		data, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		add(name, unix.S_IFREG|0o755, data)
+	}
+	add("TRAILER!!!", 0, nil)
+
+	fd, err := unix.MemfdCreate("initrd", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), "initrd")
+	_, err = archive.WriteTo(file)
+	return file, err
+}
+
+// qemuArgs expects the agent's socket as descriptor 3, the network's as 4 and the initrd as 5.
+func (g *Guest) qemuArgs() []string {
+	o := g.options
+	// Emulated AVX is slower than the plain code that it displaces.
+	accel, cpu := "tcg,thread=multi", "max,-avx,-avx2"
+	if UsesKVM() {
+		accel, cpu = "kvm", "host"
+	}
+	kernelArgs := append([]string{
+		"console=ttyS0 quiet loglevel=5 panic=-1 mitigations=off log_buf_len=1M net.ifnames=0",
+		"cryptomgr.notests no_timer_check tsc=reliable pci=noacpi", // for a quicker boot
+	}, o.KernelArgs...)
+	if o.Init != "" {
+		kernelArgs = append(kernelArgs, agent.InitVariable+"="+o.Init)
+	}
+	share := func(tag, path string) string {
+		return "local,security_model=none,readonly=on,multidevs=remap,mount_tag=" + tag + ",path=" + strings.ReplaceAll(path, ",", ",,")
+	}
+	return append([]string{
+		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(o.CPUs), "-m", strconv.Itoa(o.MemoryMiB),
+		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", filepath.Join(g.image.kernelDir, "vmlinux"), "-initrd", "/proc/self/fd/5",
+		"-append", strings.Join(kernelArgs, " "),
+		"-virtfs", share("host", "/"), "-virtfs", share("cache", g.image.cache),
+		"-chardev", "socket,id=agent,fd=3", "-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=agent",
+		"-netdev", "socket,id=wire,fd=4",
+		"-device", fmt.Sprintf("virtio-net-pci,netdev=wire,romfile=,mac=%s,rx_queue_size=1024,host_mtu=%d", g.MAC(), max(o.MTU, 9000)),
+	}, o.QEMUArgs...)
+}
+
+// UsesKVM reports whether IPOIBD_LAB_KVM=1 asks for hardware virtualisation in place of emulation.
+func UsesKVM() bool { return os.Getenv("IPOIBD_LAB_KVM") == "1" }
+
+// vm is one boot of a guest.
+type vm struct {
+	qemu    *exec.Cmd
+	ended   <-chan struct{}
+	console lockedBuffer
+	client  *rpc.Client
+
+	installed memo
+}
+
+// startVM takes over wire, and returns once the agent answers.
+func (g *Guest) startVM(wire *os.File) (*vm, error) {
+	defer wire.Close()
+	initrd, err := g.image.initrd(g.options.Layers)
+	if err != nil {
+		return nil, err
+	}
+	defer initrd.Close()
+	ours, theirs, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	v := &vm{qemu: exec.Command("qemu-system-x86_64", g.qemuArgs()...)}
+	v.qemu.Stdout, v.qemu.Stderr = &v.console, &v.console
+	v.qemu.ExtraFiles = []*os.File{theirs, wire, initrd}
+	v.ended, err = startBound(v.qemu)
+	if err := errors.Join(err, theirs.Close()); err != nil {
+		return nil, errors.Join(err, ours.Close())
+	}
+
+	_ = ours.SetReadDeadline(time.Now().Add(bootTimeout))
+	_, err = io.ReadFull(ours, make([]byte, 1))
+	_ = ours.SetReadDeadline(time.Time{})
+	v.client = rpc.NewClient(ours)
+	if err != nil {
+		v.kill()
+		return nil, fmt.Errorf("its agent never answered: %w\n%s", err, tail(v.console.String(), 50))
+	}
+	return v, nil
+}
+
+func (v *vm) kill() {
+	_ = v.qemu.Process.Kill() // it may have ended by itself
+	<-v.ended
+	_ = v.client.Close()
+}
+
+// call calls a method of the agent that should take no longer than expected.
+func (v *vm) call(method string, args, reply any, expected time.Duration) error {
+	if v == nil {
+		return errors.New("it is powered off")
+	}
+	const patience = 30 * time.Second
+	done := make(chan *rpc.Call, 1)
+	go v.client.Go("Agent."+method, args, reply, done) // even sending blocks if the guest has hung
+	select {
+	case call := <-done:
+		return call.Error
+	case <-time.After(expected + patience):
+		return fmt.Errorf("its agent did not answer %s", method)
+	}
+}
+
+type lockedBuffer struct {
+	mu     sync.Mutex
+	buffer bytes.Buffer
+}
+
+func (b *lockedBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.buffer.Write(p)
+}
+
+func (b *lockedBuffer) String() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.buffer.String()
+}

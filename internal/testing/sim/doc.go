@@ -1,0 +1,20 @@
+// Package sim has only tests. They run many real nodes (life cycle, datapath, neighbours and
+// the InfiniBand CM) over the fake fabric in virtual time, with faults that a seed decides.
+//
+// A seed draws a link of unlike nodes and takes it through these phases:
+//
+//	storm     traffic under loss, crashes, freezes, garbage, fabric events and failing calls
+//	recovery  the faults stop; traffic must flow within 5 s, or 10 s after a fabric fault
+//	calm      connections are reaped and reopened under traffic, and nothing may be lost
+//	rest      all goes idle: no object or buffer may be missing, and nobody may spin
+//	end       shutdown under traffic within 2 s, with nothing left behind
+//
+// Throughout, the fake checks that each buffer has one owner and each object is freed once,
+// and the ledger that each packet is delivered intact and in order, or counted as dropped.
+// A worker or a control loop gets a turn only when something would really wake it.
+// Every 250th seed has 1,000 peers dial one node instead.
+//
+//	go test ./internal/testing/sim                                    # a few seeds
+//	go test -tags lab ./internal/testing/sim                          # 1,000, and the mutations
+//	IPOIBD_SIM_SEED=17 go test -run TestSeeds ./internal/testing/sim  # one, with its log
+package sim

@@ -1,0 +1,283 @@
+package sim
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/status"
+	"ipoibd/internal/testing/fake"
+)
+
+const (
+	probePeriod = 100 * time.Millisecond
+	// quietBound is how long the last connection may outlive the last packet: a half-open
+	// one's deadline, the idle timeout of its successor, and the drain.
+	quietBound = 15 * time.Second
+	// maxIdleTurns is how often a node with no connection may wake in a second.
+	maxIdleTurns = 20
+	crowdSize    = 1000
+	crowdEvery   = 250
+)
+
+// storyOf returns what happens in a seed.
+func storyOf(seed uint64) func(*world) {
+	if seed%crowdEvery == 0 {
+		n := seed / crowdEvery
+		return func(w *world) { w.crowd([]style{static, native}[n%2], []config.Switch{config.On, config.Off}[n/2%2]) }
+	}
+	return func(w *world) {
+		w.drawLink(pick(w, static, static, discovered, native, native, mixed))
+		w.cleanWire()
+		for range pick(w, 2, 2, 3, 3, 4, 6) {
+			w.addMachine(pick(w, append(fake.Personalities(), fake.RXE612, fake.Hardware)...))
+		}
+		w.bootAll()
+		w.recover(w.storm())
+		w.calm()
+		w.rest()
+		w.end()
+	}
+}
+
+// flows returns one flow for each worker of each machine to each other machine.
+func (w *world) flows() (flows []flow) {
+	for _, from := range w.machines {
+		for _, to := range w.machines {
+			for worker := range from.cfg.Workers {
+				if from != to {
+					flows = append(flows, flow{from: from, to: to, worker: worker, family: w.rng.IntN(2)})
+				}
+			}
+		}
+	}
+	return flows
+}
+
+// reach sends on each flow until a packet gets through, which must be within the bound.
+func (w *world) reach(flows []flow, bound time.Duration) {
+	probes := make([][]*record, len(flows))
+	for end := w.now().Add(bound); ; w.pass(probePeriod) {
+		var stuck *flow
+		for i, f := range flows {
+			copies := 1
+			if f.to == nil {
+				copies = len(w.machines) - 1
+			}
+			if slices.ContainsFunc(probes[i], func(r *record) bool { return r != nil && r.delivered >= copies }) {
+				continue
+			}
+			stuck = &flows[i]
+			probes[i] = append(probes[i], w.send(f, leastSize, 1))
+		}
+		if stuck == nil {
+			return
+		}
+		if !w.now().Before(end) {
+			w.failf("no traffic from worker %d of %v (family %d) to %v within %v\n%s",
+				stuck.worker, stuck.from, stuck.family, stuck.to, bound, stuck.from.describe())
+		}
+	}
+}
+
+// recover checks that traffic flows again, whichever side sends first.
+func (w *world) recover(bound time.Duration) {
+	w.enter("recovery")
+	flows := w.flows()
+	first := slices.DeleteFunc(slices.Clone(flows), func(flow) bool { return w.chance(0.6) })
+	w.reach(first, bound)
+	w.enter("recovery of the rest")
+	if w.link.style != static {
+		flows = append(flows, flow{from: pick(w, w.machines...)})
+	}
+	w.reach(flows, bound)
+}
+
+// calm sends light traffic, timed to meet connections as they are reaped. Strangers, short
+// pauses and slow flushes are no excuse for losing any of it.
+func (w *world) calm() {
+	w.quieten()
+	flows := w.flows()
+	w.rng.Shuffle(len(flows), func(i, j int) { flows[i], flows[j] = flows[j], flows[i] })
+	flows = flows[:min(len(flows), 6)]
+	w.reach(flows, 5*time.Second)
+	w.enter("calm")
+
+	var sent []*record
+	var stops []func()
+	for _, f := range flows {
+		idle := min(f.from.cfg.IdleTimeout, f.to.cfg.IdleTimeout)
+		stops = append(stops, w.every(3*idle, func() { sent = append(sent, w.send(f, leastSize+w.rng.IntN(f.mtu()-leastSize), 1)) }))
+		// While its connection closes, a packet is most likely to be lost.
+		closes := uint64(0)
+		stops = append(stops, w.every(idle/20, func() {
+			if now := total(f.from.opening.stats.Closes[:]) + total(f.to.opening.stats.Closes[:]); now != closes && w.chance(0.5) {
+				sent = append(sent, w.send(f, leastSize, 1))
+				closes = now
+			}
+		}))
+	}
+	for _, m := range w.machines {
+		m.adapter.SetFlushDelay(pick(w, 0, 500*time.Millisecond, 900*time.Millisecond))
+		stops = append(stops, func() { m.adapter.SetFlushDelay(0) })
+	}
+	if m := pick(w, w.machines...); w.chance(0.3) {
+		stops = append(stops, w.every(2*time.Second, func() { m.visit(false) }))
+	}
+	w.pass(3 * maxIdleTimeout)
+	for _, stop := range stops {
+		stop()
+	}
+	w.pass(3 * time.Second)
+	for _, r := range sent {
+		if r.delivered != 1 {
+			w.failf("a packet sent at %v from worker %d of %v to %v was delivered %d times\n%s\n%s",
+				r.sentAt, r.worker, r.from, r.to, r.delivered, r.from.describe(), r.to.describe())
+		}
+	}
+}
+
+// quieten waits until no node has a connection.
+func (w *world) quieten() {
+	w.enter("going quiet")
+	for end := w.now().Add(quietBound + w.machines[0].cfg.IdleTimeout); ; w.pass(250 * time.Millisecond) {
+		i := slices.IndexFunc(w.machines, func(m *machine) bool { return m.opening == nil || !m.opening.node.Done() })
+		if i < 0 {
+			return
+		}
+		if !w.now().Before(end) {
+			w.failf("%v has not gone quiet\n%s", w.machines[i], w.machines[i].describe())
+		}
+	}
+}
+
+// rest checks that idle nodes are back at their baseline. Only traffic can show a node that
+// a buffer was lost, so each SRQ is judged after it has had some.
+func (w *world) rest() {
+	w.quieten()
+	before := map[*machine][]fake.SRQState{}
+	for _, m := range w.machines {
+		before[m] = m.opening.device.SRQs()
+	}
+	w.reach(w.flows(), 5*time.Second)
+	w.quieten()
+	w.enter("rest")
+	turns := w.turns
+	w.pass(time.Second)
+	if turns = w.turns - turns; turns > maxIdleTurns*len(w.machines) {
+		w.failf("%d turns in an idle second", turns)
+	}
+	w.quieten()
+	w.enter("rest")
+	for _, m := range w.machines {
+		for i, srq := range m.opening.device.SRQs() {
+			if srq.Posted != srq.Depth && srq.Messages != before[m][i].Messages {
+				w.failf("an SRQ of %v has %d of its %d buffers\n%s", m, srq.Posted, srq.Depth, m.describe())
+			}
+		}
+		m.checkBaseline()
+	}
+}
+
+func (m *machine) checkBaseline() {
+	o := m.opening
+	link, problems := o.node.Status(m.now(), false)
+	posted := 0
+	if link.ReceiveMode == "srq" {
+		posted = link.Buffers.ReceiveTotal
+	}
+	if census := o.device.Census(); census.RCQPs > 0 || o.signaller.Held() > 0 || len(problems) > 0 ||
+		link.Buffers.SendInUse > 0 || link.Buffers.ReceivePosted != posted {
+		m.failf("%v is not at its baseline: %+v, %d signalling IDs, %+v, %q", m, census, o.signaller.Held(), link.Buffers, problems)
+	}
+}
+
+// end stops every node under traffic, and balances the ledger.
+func (w *world) end() {
+	w.enter("end")
+	stop := w.every(10*time.Millisecond, w.burst)
+	w.pass(50 * time.Millisecond)
+	for _, m := range w.machines {
+		w.fabric.After(w.anyScale(20*time.Millisecond), m.terminate)
+	}
+	w.pass(50 * time.Millisecond)
+	stop()
+	w.pass(shutdownBound - 50*time.Millisecond)
+	for _, m := range w.machines {
+		if m.running {
+			w.failf("%v has not stopped within %v\n%s", m, shutdownBound, m.describe())
+		}
+	}
+	w.audit()
+}
+
+// crowd has 1,000 peers dial one node at once, over a lossy wire.
+func (w *world) crowd(s style, srq config.Switch) {
+	const bound = 30 * time.Second
+	w.drawLink(s)
+	w.fabric.SetWire(fake.Wire{Delay: time.Millisecond, Jitter: time.Millisecond, Loss: 0.005, Duplicate: 0.01})
+	hub := w.addMachine(pick(w, fake.RXE612, fake.RXE61, fake.Hardware))
+	workers := hub.cfg.Workers
+	hub.cfg = config.Default()
+	hub.cfg.Workers, hub.cfg.SRQ, hub.cfg.IdleTimeout = workers, srq, bound+10*time.Second
+	hub.lockLimit = 0
+	var flows []flow
+	for range crowdSize {
+		m := w.addMachine(pick(w, fake.Personalities()...))
+		// Were they to hear each other, the run would be spent on a million ARP messages.
+		m.deaf, m.cfg.Workers, m.cfg.MaxConnections, m.cfg.Memory = true, 1, 4, 2<<20
+		m.cfg.IdleTimeout, m.cfg.Keepalive = hub.cfg.IdleTimeout, hub.cfg.Keepalive
+		m.introduce(hub)
+		hub.introduce(m)
+		hub.cfg.CM = m.cfg.CM
+		flows = append(flows, flow{from: m, to: hub})
+	}
+	for _, m := range w.machines {
+		m.boot()
+	}
+	w.pass(3 * time.Second)
+
+	w.enter("crowd")
+	w.reach(flows, bound)
+	link, _ := hub.opening.node.Status(w.now(), false)
+	if link.Connections.Inbound.Established < crowdSize || hub.opening.stats.Events[stats.EventBacklogFull].Load() == 0 ||
+		total(hub.opening.stats.RejectsSent[:]) > hub.opening.stats.RejectsSent[stats.RejectStale].Load() {
+		w.failf("a full backlog should have delayed the crowd, and refused nobody\n%s", hub.describe())
+	}
+	w.cleanWire()
+	w.quieten()
+	for _, m := range w.machines {
+		m.checkBaseline()
+	}
+	for _, m := range w.machines {
+		m.terminate()
+	}
+	w.pass(shutdownBound)
+	w.audit()
+}
+
+// describe is for failure messages.
+func (m *machine) describe() string {
+	if m.opening == nil {
+		return m.String() + " is closed"
+	}
+	s := &m.opening.stats
+	link, _ := m.opening.node.Status(m.now(), len(m.machines) < crowdSize)
+	text := fmt.Sprintf("%v: %+v\n  tx drops %v\n  rx drops %v\n  closes %v\n  events %v", m, link.Connections,
+		nonZero(stats.Named[stats.Drop](s.TxDrops[:])), nonZero(stats.Named[stats.Drop](s.RxDrops[:])),
+		nonZero(stats.Named[stats.Close](s.Closes[:])), nonZero(stats.Named[stats.Event](s.Events[:])))
+	for _, p := range link.Peers {
+		if p.State != status.PeerIdle {
+			text += fmt.Sprintf("\n  peer %s %v is %s: %s", p.Name, p.Prefixes, p.State, p.LastError)
+		}
+	}
+	return text
+}
+
+func nonZero(counters map[string]uint64) map[string]uint64 {
+	maps.DeleteFunc(counters, func(_ string, n uint64) bool { return n == 0 })
+	return counters
+}
