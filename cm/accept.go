@@ -3,7 +3,7 @@ package cm
 import (
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 )

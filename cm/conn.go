@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/status"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

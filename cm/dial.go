@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

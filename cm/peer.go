@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
 	"ipoibd/internal/wire"

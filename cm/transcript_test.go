@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
 	"ipoibd/internal/testing/transcript"

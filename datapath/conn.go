@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

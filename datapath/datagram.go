@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )

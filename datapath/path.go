@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )

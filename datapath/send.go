@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/hca"
 	"ipoibd/internal/packet"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/time/rate"
 
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/hca"
 	"ipoibd/internal/packet"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )

@@ -19,7 +19,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/version"
 	"ipoibd/metrics"

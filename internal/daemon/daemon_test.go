@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/control"
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/testing/hosttest"

@@ -7,15 +7,15 @@ import (
 	"slices"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/hca"
-	"ipoibd/internal/ibcm"
-	"ipoibd/internal/kernelcm"
-	"ipoibd/internal/port"
-	"ipoibd/internal/sa"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/ibcm"
+	"ipoibd/internal/rdma/kernelcm"
+	"ipoibd/internal/rdma/mad/umad"
+	"ipoibd/internal/rdma/port"
+	"ipoibd/internal/rdma/sa"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/stats"
-	"ipoibd/internal/subnet"
-	"ipoibd/internal/umad"
 	"ipoibd/verbs"
 )
 

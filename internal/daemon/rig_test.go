@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/hca"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
 	"ipoibd/internal/testing/fake"

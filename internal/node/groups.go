@@ -8,8 +8,8 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/stats"
-	"ipoibd/internal/subnet"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -10,9 +10,9 @@ import (
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
 	"ipoibd/internal/neighbour"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/stats"
-	"ipoibd/internal/subnet"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

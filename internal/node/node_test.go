@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/status"
 	"ipoibd/internal/testing/fake"

@@ -10,7 +10,7 @@ import (
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/neighbour"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/status"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

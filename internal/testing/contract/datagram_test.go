@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"net/netip"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
 

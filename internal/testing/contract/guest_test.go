@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/port"
+	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

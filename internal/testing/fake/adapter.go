@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/hca"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"

@@ -3,7 +3,7 @@ package fake
 import (
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/mad"
+	"ipoibd/internal/rdma/mad"
 )
 
 // madQueueLen is how many MADs wait for a reader before more are lost.

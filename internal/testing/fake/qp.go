@@ -3,7 +3,7 @@ package fake
 import (
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/hca"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
 

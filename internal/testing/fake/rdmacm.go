@@ -6,9 +6,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/ibcm"
-	"ipoibd/internal/mad"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/ibcm"
+	"ipoibd/internal/rdma/mad"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/stats"
 	"ipoibd/verbs"
 )

@@ -3,7 +3,7 @@ package fake
 import (
 	"time"
 
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/signalling"
 	"ipoibd/verbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"ipoibd/internal/subnet"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/verbs"
 )
 

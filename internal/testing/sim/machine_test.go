@@ -9,13 +9,13 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
-	"ipoibd/internal/hca"
 	"ipoibd/internal/host"
-	"ipoibd/internal/ibcm"
 	"ipoibd/internal/node"
-	"ipoibd/internal/signalling"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/ibcm"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/stats"
-	"ipoibd/internal/subnet"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

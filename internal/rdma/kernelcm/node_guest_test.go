@@ -1,0 +1,135 @@
+//go:build guest
+
+package kernelcm_test
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/kernelcm"
+	"ipoibd/internal/rdma/port"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/testing/rxetest"
+	"ipoibd/verbs"
+)
+
+var ok = rxetest.OK
+
+func must[T any](value T, err error) T { return rxetest.Must(value, err) }
+
+// node is a signaller and a device context of its own.
+type node struct {
+	*kernelcm.Signaller
+	t       *testing.T
+	cfg     config.Config
+	dev     hca.Device
+	binding hca.Binding
+	cq      hca.CQ
+	stats   stats.Set
+}
+
+func newNode(t *testing.T, listen netip.Addr, number uint16) *node {
+	t.Helper()
+	n := &node{t: t, cfg: config.Default()}
+	n.cfg.Device, n.cfg.Listen, n.cfg.DSCP, n.cfg.AckTimeout = rxetest.Device, netip.AddrPortFrom(listen, number), 26, 18
+	rxetest.Eventually(t, func() (err error) {
+		n.dev, n.binding, err = port.Open(n.cfg)
+		return err
+	})
+	n.cq = must(n.dev.CreateCQ(16, nil))
+	n.Signaller = must(kernelcm.Listen(n.cfg, n.dev.Attr(), n.binding, &n.stats))
+	t.Cleanup(n.stop)
+	return n
+}
+
+// pair returns a dialler on port 4001 and an acceptor on port 4002.
+func pair(t *testing.T) (dialler, acceptor *node) {
+	rxetest.Run(t, "modprobe rdma_ucm")
+	rxetest.NoLeaks(t, true)
+	return newNode(t, rxetest.Addr, 4001), newNode(t, netip.Addr{}, 4002)
+}
+
+func (n *node) stop() { ok(n.t, errors.Join(n.Close(), n.dev.Close())) }
+
+func (n *node) expect(want signalling.EventType) (event signalling.Event) {
+	n.t.Helper()
+	rxetest.Eventually(n.t, func() error {
+		var pending bool
+		var err error
+		event, pending, err = n.Poll(time.Now(), true)
+		if ok(n.t, err); !pending {
+			return fmt.Errorf("no event of type %d", want)
+		}
+		return nil
+	})
+	if event.Type != want {
+		n.t.Fatalf("got %+v, want type %d", event, want)
+	}
+	return event
+}
+
+// quiet checks that nothing happens for longer than an abandoned request's pause.
+func (n *node) quiet(admit bool) {
+	n.t.Helper()
+	time.Sleep(300 * time.Millisecond)
+	if event, pending, err := n.Poll(time.Now(), admit); pending || err != nil {
+		n.t.Fatalf("unexpected %+v, %v", event, err)
+	}
+}
+
+func (n *node) newQP() hca.QP {
+	return must(n.dev.CreateQP(hca.QPConfig{
+		Type: verbs.RC, SendCQ: n.cq, RecvCQ: n.cq, Capacity: verbs.QPCapacity{SendDepth: 2, RecvDepth: 2, InlineBytes: 16},
+	}))
+}
+
+func (n *node) start(id signalling.ID, qp hca.QP) {
+	n.t.Helper()
+	for _, state := range []verbs.QPState{verbs.StateInit, verbs.StateRTR, verbs.StateRTS} {
+		ok(n.t, qp.Modify(must(n.QPAttr(id, state))))
+	}
+}
+
+// dial sends a REQ.
+func (n *node) dial(addr netip.Addr, number uint16) (signalling.ID, hca.QP) {
+	n.t.Helper()
+	id, qp := must(n.Resolve(signalling.Target{Underlay: netip.AddrPortFrom(addr, number)})), n.newQP()
+	n.expect(signalling.Resolved)
+	ok(n.t, qp.Modify(must(n.QPAttr(id, verbs.StateInit))))
+	ok(n.t, n.Connect(id, signalling.Params{QPN: qp.QPN(), SRQ: true, RetryCount: 6, RNRRetry: 5, PrivateData: []byte("req")}))
+	return id, qp
+}
+
+// accept sends a REP.
+func (n *node) accept(id signalling.ID) hca.QP {
+	n.t.Helper()
+	qp := n.newQP()
+	n.start(id, qp)
+	ok(n.t, n.Accept(id, signalling.Params{QPN: qp.QPN(), RNRRetry: 4, PrivateData: []byte("rep")}))
+	return qp
+}
+
+// counted lists the messages that the node has counted, sent ones with >.
+func (n *node) counted() string {
+	var list []string
+	for m := range n.stats.MessagesSent {
+		list = append(list, strings.Repeat(">"+stats.Message(m).String()+" ", int(n.stats.MessagesSent[m].Load())),
+			strings.Repeat("<"+stats.Message(m).String()+" ", int(n.stats.MessagesReceived[m].Load())))
+	}
+	return strings.TrimSpace(strings.Join(list, ""))
+}
+
+// kernelSent is the kernel's own count of one type of message.
+func kernelSent(t *testing.T, message string) int {
+	return must(strconv.Atoi(strings.TrimSpace(rxetest.Run(t, "cat /sys/class/infiniband/rxe0/ports/1/cm_tx_msgs/"+message))))
+}
+
+func unpadded(data []byte) string { return strings.TrimRight(string(data), "\x00") }

@@ -1,0 +1,271 @@
+//go:build cgo
+
+// Package kernelcm is the signaller of --cm rdmacm: the kernel's connection manager, through librdmacm.
+//
+// The kernel does not show its messages, so they are counted from the calls and events that
+// imply them. Its resends and MRAs go uncounted.
+package kernelcm
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/stats"
+	"ipoibd/rdmacm"
+	"ipoibd/verbs"
+)
+
+var errUnknownID = errors.New("no such connection")
+
+// phase is how far a connection's messages have got.
+type phase uint8
+
+const (
+	resolving    phase = iota // nothing sent yet
+	connecting                // our REQ is out
+	replied                   // their REP is in
+	requested                 // their REQ is in
+	accepted                  // our REP is out
+	established               // the RTU is out or in, or data came before it
+	closing                   // our DREQ is out
+	closedByPeer              // their DREQ is in
+	finished                  // nothing more to say
+)
+
+type connection struct {
+	id    signalling.ID
+	cm    *rdmacm.ID
+	phase phase
+
+	request  signalling.Event // what announced it, for Abandon to repeat
+	received time.Time        // when the request was first read
+	offerAt  time.Time        // when an abandoned request is offered again
+}
+
+// Signaller implements signalling.Signaller.
+type Signaller struct {
+	addressing
+	device         string
+	port           uint8
+	tos            uint8
+	ackTimeout     uint8
+	resolveTimeout time.Duration
+	stats          *stats.Set
+
+	// A request that has been read can only be accepted or rejected. So listeners have a channel
+	// of their own, which is left unread while requests are not admitted.
+	requests, events *rdmacm.Channel
+
+	lastID    signalling.ID
+	byID      map[signalling.ID]*connection
+	byCM      map[*rdmacm.ID]*connection
+	abandoned []*connection // in order of offerAt
+	now       time.Time
+	admit     bool
+	err       error // why the signaller is finished
+}
+
+var _ signalling.Signaller = (*Signaller)(nil)
+
+// Listen starts a signaller for one port. An error matches hca.ErrAbsent if an address or the device has gone.
+func Listen(cfg config.Config, dev verbs.DeviceAttr, b hca.Binding, st *stats.Set) (*Signaller, error) {
+	s := &Signaller{
+		addressing:     newAddressing(cfg, b),
+		device:         dev.Name,
+		port:           b.Port,
+		tos:            cfg.DSCP << 2,
+		ackTimeout:     cfg.AckTimeout,
+		resolveTimeout: max(cfg.DialTimeout, time.Second),
+		stats:          st,
+		byID:           map[signalling.ID]*connection{},
+		byCM:           map[*rdmacm.ID]*connection{},
+	}
+	var err error
+	if s.requests, err = rdmacm.NewChannel(); err != nil {
+		return nil, explainChannel(err)
+	}
+	if s.events, err = rdmacm.NewChannel(); err != nil {
+		_ = s.requests.Close() // the first error is the one to report
+		return nil, explainChannel(err)
+	}
+	for _, addr := range s.listeners() {
+		if err := s.listenOn(addr, cfg.Backlog); err != nil {
+			_ = s.Close()
+			return nil, explainListen(addr, err)
+		}
+	}
+	return s, nil
+}
+
+// FDs returns the descriptors to wait on, edge-triggered. After any of them fires, and whenever
+// admit turns true, call Poll until it has nothing.
+func (s *Signaller) FDs() []int { return []int{s.events.FD(), s.requests.FD()} }
+
+// Close releases every ID and stops listening.
+func (s *Signaller) Close() error {
+	for id := range s.byID {
+		s.Release(id)
+	}
+	s.abandoned = nil
+	s.err = errors.New("the signaller is closed")
+	return cmp.Or(s.requests.Close(), s.events.Close())
+}
+
+// track gives c a new ID.
+func (s *Signaller) track(c *connection) {
+	s.lastID++
+	c.id = s.lastID
+	s.byID[c.id], s.byCM[c.cm] = c, c
+}
+
+func (s *Signaller) untrack(c *connection) {
+	delete(s.byID, c.id)
+	delete(s.byCM, c.cm)
+}
+
+func (s *Signaller) sent(m stats.Message)     { s.stats.MessagesSent[m].Add(1) }
+func (s *Signaller) received(m stats.Message) { s.stats.MessagesReceived[m].Add(1) }
+
+// configure applies the options that every ID takes.
+func (s *Signaller) configure(id *rdmacm.ID) error {
+	if s.tos != 0 { // otherwise the port's default stands
+		if err := id.SetTOS(s.tos); err != nil {
+			return err
+		}
+	}
+	return id.SetAckTimeout(s.ackTimeout)
+}
+
+// Resolve starts to look for the route to target.Underlay.
+func (s *Signaller) Resolve(target signalling.Target) (signalling.ID, error) {
+	if !target.Underlay.IsValid() {
+		return 0, errors.New("the peer has no underlay address")
+	}
+	id, err := s.events.NewID()
+	if err != nil {
+		return 0, err
+	}
+	from, to := s.route(target.Underlay)
+	if err = s.configure(id); err == nil {
+		err = id.ResolveAddr(from, to, s.resolveTimeout)
+	}
+	if err != nil {
+		_ = id.Close() // the first error is the one to report
+		return 0, explainAddress(err)
+	}
+	c := &connection{cm: id}
+	s.track(c)
+	return c.id, nil
+}
+
+// QPAttr returns the attributes for moving the connection's queue pair to state.
+func (s *Signaller) QPAttr(id signalling.ID, state verbs.QPState) (verbs.QPAttr, error) {
+	c := s.byID[id]
+	if c == nil {
+		return verbs.QPAttr{}, errUnknownID
+	}
+	return c.cm.QPAttr(state)
+}
+
+// step sends the message that takes a connection from one phase to the next.
+func (s *Signaller) step(id signalling.ID, m stats.Message, from, to phase, send func(*rdmacm.ID) error) error {
+	c := s.byID[id]
+	if c == nil {
+		return errUnknownID
+	}
+	if c.phase != from {
+		return fmt.Errorf("the connection is in no state to send a %v", m)
+	}
+	if err := send(c.cm); err != nil {
+		return err
+	}
+	c.phase, c.request = to, signalling.Event{}
+	s.sent(m)
+	return nil
+}
+
+// Connect sends the REQ.
+func (s *Signaller) Connect(id signalling.ID, params signalling.Params) error {
+	return s.step(id, stats.REQ, resolving, connecting, func(cm *rdmacm.ID) error { return cm.Connect(rdmacm.Params(params)) })
+}
+
+// Establish sends the RTU.
+func (s *Signaller) Establish(id signalling.ID) error {
+	return s.step(id, stats.RTU, replied, established, (*rdmacm.ID).Establish)
+}
+
+// Accept sends the REP.
+func (s *Signaller) Accept(id signalling.ID, params signalling.Params) error {
+	return s.step(id, stats.REP, requested, accepted, func(cm *rdmacm.ID) error { return cm.Accept(rdmacm.Params(params)) })
+}
+
+// Reject refuses a request, or a reply.
+func (s *Signaller) Reject(id signalling.ID, privateData []byte) error {
+	from := requested
+	if c := s.byID[id]; c != nil && c.phase == replied {
+		from = replied
+	}
+	return s.step(id, stats.REJ, from, finished, func(cm *rdmacm.ID) error { return cm.Reject(privateData) })
+}
+
+// NotifyData establishes a connection whose RTU has not come. No Established event follows.
+func (s *Signaller) NotifyData(id signalling.ID) error {
+	c := s.byID[id]
+	if c == nil {
+		return errUnknownID
+	}
+	if c.phase != accepted {
+		return nil
+	}
+	switch err := c.cm.NotifyData(); {
+	case errors.Is(err, syscall.EISCONN): // the RTU's event is waiting to be read
+		s.received(stats.RTU)
+	case errors.Is(err, syscall.EINVAL): // so is that of a DREQ or a REJ
+		return nil
+	case err != nil:
+		return err
+	}
+	c.phase = established
+	return nil
+}
+
+// Disconnect answers the other side's DREQ, or else sends ours.
+func (s *Signaller) Disconnect(id signalling.ID) error {
+	// The kernel would silently send no DREQ while it waits for the RTU.
+	if err := s.NotifyData(id); err != nil {
+		return err
+	}
+	switch s.byID[id].phase {
+	case closing, finished, accepted: // accepted still: the event that ends it is waiting
+		return nil
+	case closedByPeer:
+		return s.step(id, stats.DREP, closedByPeer, finished, (*rdmacm.ID).Disconnect)
+	default:
+		return s.step(id, stats.DREQ, established, closing, (*rdmacm.ID).Disconnect)
+	}
+}
+
+// Release frees the ID. The kernel sends whatever the other side is owed.
+func (s *Signaller) Release(id signalling.ID) {
+	c := s.byID[id]
+	if c == nil {
+		return
+	}
+	switch c.phase {
+	case connecting, replied, requested, accepted:
+		s.sent(stats.REJ)
+	case established:
+		s.sent(stats.DREQ)
+	case closedByPeer:
+		s.sent(stats.DREP)
+	case resolving, closing, finished:
+	}
+	s.untrack(c)
+	_ = c.cm.Close() // whatever the kernel keeps goes with the channel
+}

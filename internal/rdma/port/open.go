@@ -1,0 +1,157 @@
+//go:build cgo
+
+package port
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/rdmacm"
+	"ipoibd/verbs"
+)
+
+// Open opens the port that cfg asks for: that of --device, else the one that owns --listen or
+// --gid, else the first active one. Errors that may heal match ErrAbsent or ErrDown.
+func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
+	infos, err := listDevices(cfg.Device)
+	if err != nil {
+		return nil, hca.Binding{}, err
+	}
+	opened := map[string]*verbs.Device{}
+	closeAll := func() {
+		for _, dev := range opened {
+			_ = dev.Close() // it was only queried
+		}
+	}
+	defer closeAll()
+	var ports []candidate
+	var unusable error // why some device could not be looked at
+	for _, info := range infos {
+		dev, found, err := survey(info)
+		if err != nil {
+			unusable = cmp.Or(unusable, err)
+			continue
+		}
+		opened[info.Name], ports = dev, append(ports, found...)
+	}
+	if len(ports) == 0 {
+		return nil, hca.Binding{}, cmp.Or(unusable, absent("no RDMA device has a port: check `rdma link`"))
+	}
+	addresses, err := hostAddresses(dumpHost)
+	if err != nil {
+		return nil, hca.Binding{}, err
+	}
+	chosen, binding, err := choose(cfg, ports, addresses)
+	if err != nil && unusable != nil {
+		err = fmt.Errorf("%w (also, %v)", err, unusable.Error())
+	}
+	if err == nil && cfg.CM == config.RDMACM {
+		err = checkRDMACM()
+	}
+	if err != nil {
+		return nil, hca.Binding{}, err
+	}
+	if chosen.device.SoftRoCE {
+		if err := tendSoftRoCE(chosen.device.Name, cfg.RepairRXE, closeAll); err != nil {
+			return nil, hca.Binding{}, err
+		}
+	}
+	dev, err := adapt(opened[chosen.device.Name], binding)
+	if err != nil {
+		return nil, hca.Binding{}, err
+	}
+	delete(opened, chosen.device.Name)
+	return dev, binding, nil
+}
+
+// listDevices returns the device named, or else all of them in order of name.
+func listDevices(name string) ([]verbs.DeviceInfo, error) {
+	// For a moment, a device that is being added or removed looks as if it lacked a provider.
+	const settle = 200 * time.Millisecond
+	for settled := false; ; settled = true {
+		infos, _ := verbs.Devices() // fails without the kernel's modules, which is explained below
+		infos = slices.DeleteFunc(infos, func(d verbs.DeviceInfo) bool { return name != "" && d.Name != name })
+		if len(infos) > 0 {
+			slices.SortFunc(infos, func(a, b verbs.DeviceInfo) int { return cmp.Compare(a.Name, b.Name) })
+			return infos, nil
+		}
+		if err := explainUnlisted(os.DirFS("/"), name); settled || errors.Is(err, ErrAbsent) {
+			return nil, err
+		}
+		time.Sleep(settle)
+	}
+}
+
+// survey opens a device and reads the tables of its ports.
+func survey(info verbs.DeviceInfo) (*verbs.Device, []candidate, error) {
+	if err := checkNode(info.Node); err != nil {
+		return nil, nil, err
+	}
+	dev, err := verbs.Open(info.Name)
+	if err != nil {
+		return nil, nil, explainDeviceError(info.Name, err)
+	}
+	var ports []candidate
+	for i := range dev.Attr().Ports {
+		c := candidate{device: dev.Attr(), number: i + 1}
+		c.attr, err = dev.Port(c.number)
+		if err == nil {
+			c.gids, err = dev.GIDs(c.number)
+		}
+		if err == nil && !c.device.IWARP { // which has no partitions
+			c.pkeys, err = dev.PKeys(c.number)
+		}
+		if err != nil {
+			_ = dev.Close() // the first error is the one to report
+			return nil, nil, explainDeviceError(info.Name, err)
+		}
+		ports = append(ports, c)
+	}
+	return dev, ports, nil
+}
+
+func explainDeviceError(name string, err error) error {
+	for _, gone := range []error{unix.ENODEV, unix.ENOENT, unix.ENXIO, unix.EIO} {
+		if errors.Is(err, gone) {
+			return absent("RDMA device %s is going away or has failed (%v): check `rdma link` and the kernel log", name, err)
+		}
+	}
+	return fmt.Errorf("cannot use RDMA device %s (%w): check `ibv_devinfo` and the kernel log", name, err)
+}
+
+// checkNode tries a device node first, because rdma-core answers any failure to open one by
+// waiting five seconds for udev, and then reports another errno.
+func checkNode(path string) error {
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	switch {
+	case err == nil:
+		return unix.Close(fd)
+	case errors.Is(err, os.ErrPermission):
+		return fmt.Errorf("cannot open %s (%w): give this user read and write access, as rdma-core's udev rules do, and allow it in DeviceAllow=", path, err)
+	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
+		return fmt.Errorf("cannot open %s (%w): raise ulimit -n, or LimitNOFILE= under systemd", path, err)
+	}
+	return absent("cannot open %s (%v): check `rdma link`, and that /dev/infiniband is visible here", path, err)
+}
+
+func checkRDMACM() error {
+	const node = "/dev/infiniband/rdma_cm"
+	if _, err := os.Stat("/sys/class/misc/rdma_cm"); err != nil {
+		// librdmacm's first call asks the kernel to load the module.
+		if channel, err := rdmacm.NewChannel(); err == nil {
+			return channel.Close()
+		}
+		if _, err := os.Stat("/sys/class/misc/rdma_cm"); err != nil {
+			return errors.New("--cm rdmacm needs the rdma_ucm module, which is not loaded: run `modprobe rdma_ucm`, or use --cm native")
+		}
+	}
+	return checkNode(node)
+}

@@ -1,0 +1,158 @@
+//go:build guest
+
+package port_test
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/port"
+	"ipoibd/internal/testing/rxetest"
+	"ipoibd/verbs"
+)
+
+func open(t *testing.T, cfg config.Config) (dev hca.Device, binding hca.Binding) {
+	t.Helper()
+	rxetest.Eventually(t, func() (err error) {
+		dev, binding, err = port.Open(cfg)
+		return err
+	})
+	t.Cleanup(func() { rxetest.OK(t, dev.Close()) })
+	return dev, binding
+}
+
+func refused(t *testing.T, cfg config.Config, want string, class error) {
+	t.Helper()
+	_, _, err := port.Open(cfg)
+	if err == nil || !strings.Contains(err.Error(), want) || class != nil && !errors.Is(err, class) {
+		t.Errorf("got %v, want %q (%v)", err, want, class)
+	}
+}
+
+// This comes first, before anything has loaded the module.
+func TestModuleMissing(t *testing.T) {
+	const helper = "/proc/sys/kernel/modprobe"
+	native := config.Default()
+	native.CM = config.Native
+	open(t, native)
+	modprobe := rxetest.Must(os.ReadFile(helper))
+	rxetest.OK(t, os.WriteFile(helper, []byte("/bin/false\n"), 0))
+	refused(t, config.Default(), "modprobe rdma_ucm", nil)
+	rxetest.OK(t, os.WriteFile(helper, modprobe, 0))
+	rxetest.Run(t, "modprobe rdma_ucm")
+	open(t, config.Default())
+}
+
+func TestBindingFollowsThePort(t *testing.T) {
+	rxetest.NoLeaks(t, false)
+	cfg := config.Default()
+	cfg.PKey = 0x8001
+	dev, discovering := open(t, cfg)
+	if !discovering.GID.GID.Addr().IsLinkLocalUnicast() || discovering.PKey != cfg.PKey {
+		t.Errorf("got %+v", discovering)
+	}
+
+	cfg.Discovery, cfg.Listen = config.Off, netip.MustParseAddrPort("203.0.113.1:4755")
+	refused(t, cfg, "--listen 203.0.113.1", port.ErrAbsent)
+	rxetest.Run(t, "ip address add 203.0.113.1/24 dev eth0")
+	_, static := open(t, cfg)
+	rxetest.OK(t, static.Check(dev))
+	rxetest.Run(t, "ip address del 203.0.113.1/24 dev eth0")
+	rxetest.Eventually(t, func() error {
+		if !errors.Is(static.Check(dev), port.ErrAbsent) {
+			return errors.New("the binding outlives its address")
+		}
+		return discovering.Check(dev)
+	})
+
+	rxetest.Run(t, "ip link set eth0 down")
+	defer rxetest.Run(t, "ip link set eth0 up")
+	if err := discovering.Check(dev); !errors.Is(err, port.ErrDown) {
+		t.Errorf("got %v", err)
+	}
+	refused(t, config.Default(), "rxe0:1 is down", port.ErrDown)
+}
+
+func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
+	rxetest.Run(t, "modprobe 8021q && ip link add link eth0 name eth0.100 up type vlan id 100 && "+
+		"ip address add 203.0.113.1/24 dev eth0.100")
+	defer rxetest.Run(t, "ip link delete eth0.100")
+	cfg := config.Default()
+	cfg.Discovery, cfg.Listen = config.Off, netip.MustParseAddrPort("203.0.113.1:4755")
+	dev, binding := open(t, cfg)
+	rxetest.Run(t, "ip link set eth0 down")
+	if err := binding.Check(dev); !errors.Is(err, port.ErrDown) {
+		t.Errorf("got %v", err)
+	}
+	rxetest.OK(t, dev.Close())
+	rxetest.Run(t, "ip link set eth0 up")
+	rxetest.Eventually(t, func() error {
+		_, _, err := port.Open(cfg)
+		if err == nil {
+			t.Fatal("the device was not made anew")
+		}
+		if strings.Contains(err.Error(), "since eth0 was taken down, so it was made anew") {
+			return nil
+		}
+		return err
+	})
+	open(t, cfg)
+}
+
+func TestNoPermission(t *testing.T) {
+	open(t, config.Default())
+	for _, node := range []string{"/dev/infiniband/uverbs0", "/dev/infiniband/rdma_cm"} {
+		rxetest.Run(t, "chmod 0 "+node)
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			runtime.LockOSThread() // and never unlocked: the thread ends with its capabilities gone
+			var none [2]unix.CapUserData
+			if err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0]); err != nil {
+				t.Error(err)
+			}
+			refused(t, config.Default(), node, unix.EACCES)
+		}()
+		<-done
+		rxetest.Run(t, "chmod 666 "+node)
+	}
+}
+
+func TestRemovalIsAnEvent(t *testing.T) {
+	cfg := config.Default()
+	cfg.CM = config.Native
+	dev, binding := open(t, cfg)
+	cq := rxetest.Must(dev.CreateCQ(8, rxetest.Must(dev.CreateChannel())))
+	rxetest.Must(dev.Allocate(4096))
+	rxetest.Must(dev.CreateQP(hca.QPConfig{
+		Type: verbs.RC, SendCQ: cq, RecvCQ: cq, SRQ: rxetest.Must(dev.CreateSRQ(4)), Capacity: verbs.QPCapacity{SendDepth: 4},
+	}))
+	deleted := make(chan error)
+	go func() {
+		_, err := rxetest.Try("rdma link delete rxe0")
+		deleted <- err
+	}()
+	rxetest.Eventually(t, func() error {
+		rxetest.Readable(dev.EventFD(), rxetest.Patience)
+		if event, _, _ := dev.NextEvent(); event.Type != verbs.EventDeviceFatal {
+			return errors.New("no event says that the device is going")
+		}
+		return nil
+	})
+	if err := binding.Check(dev); !errors.Is(err, port.ErrAbsent) {
+		t.Errorf("got %v", err)
+	}
+	refused(t, cfg, "no RDMA device", port.ErrAbsent)
+	rxetest.OK(t, dev.Close())
+	rxetest.OK(t, <-deleted)
+	rxetest.Run(t, "rdma link add rxe0 type rxe netdev eth0")
+	open(t, cfg)
+}
