@@ -17,7 +17,7 @@ LAB_TIMEOUT := 40m
 .NOTPARALLEL:
 
 build: headers ## Build bin/ipoibd
-	go build -trimpath -buildvcs=false -ldflags '-X ipoibd/internal/version.Version=$(VERSION)' -o bin/ipoibd ./cmd/ipoibd
+	go build -trimpath -buildvcs=false -ldflags '-X ipoibd/internal/report/version.Version=$(VERSION)' -o bin/ipoibd ./cmd/ipoibd
 
 demo: ## Boot two nodes and show a ping, iperf3 and status
 	@$(SETUP) kernel-6.12

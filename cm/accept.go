@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 )
 
 const (

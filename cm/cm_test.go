@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 )
 

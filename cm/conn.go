@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/wire"
 )
 

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 
 	"ipoibd/internal/packet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 
 	"ipoibd/internal/packet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 )
 
 // Bounds on the packets that wait for a next hop or a connection. They wait on the heap,

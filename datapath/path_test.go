@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 )
 

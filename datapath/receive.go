@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"ipoibd/internal/packet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

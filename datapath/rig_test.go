@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"ipoibd/internal/packet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

@@ -3,7 +3,7 @@ package datapath
 import (
 	"slices"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

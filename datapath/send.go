@@ -7,7 +7,7 @@ import (
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

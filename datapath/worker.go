@@ -13,7 +13,7 @@ import (
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

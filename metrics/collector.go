@@ -8,9 +8,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
-	"ipoibd/internal/version"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
+	"ipoibd/internal/report/version"
 )
 
 // Values of the direction label: the first pair for traffic, the second for connections.

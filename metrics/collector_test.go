@@ -7,8 +7,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 )
 
 func wantLines(t *testing.T, d *fakeDaemon, lines ...string) {

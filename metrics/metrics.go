@@ -6,8 +6,8 @@ import (
 	"context"
 	"time"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 )
 
 // Source is the daemon being watched. Its methods are called from many goroutines at once.

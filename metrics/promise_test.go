@@ -12,7 +12,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 // exported is a metric as a scrape shows it.

@@ -12,8 +12,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 )
 
 type fakeDaemon struct {

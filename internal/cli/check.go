@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ipoibd/internal/cli/doctor"
 	"ipoibd/internal/config"
-	"ipoibd/internal/doctor"
-	"ipoibd/internal/printable"
+	"ipoibd/internal/report/printable"
 )
 
 func checkCommand() *cobra.Command {

@@ -17,8 +17,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/printable"
-	"ipoibd/internal/version"
+	"ipoibd/internal/report/printable"
+	"ipoibd/internal/report/version"
 )
 
 // The exit codes.

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/control"
 	"ipoibd/internal/daemon"
-	"ipoibd/internal/status"
+	"ipoibd/internal/daemon/control"
+	"ipoibd/internal/report/status"
 )
 
 type result struct {

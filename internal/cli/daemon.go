@@ -13,7 +13,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/daemon"
-	"ipoibd/internal/logging"
+	"ipoibd/internal/daemon/logging"
 )
 
 // Daemon runs until its context ends.

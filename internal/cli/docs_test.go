@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 var sample = status.Status{

@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/control"
-	"ipoibd/internal/printable"
+	"ipoibd/internal/daemon/control"
+	"ipoibd/internal/report/printable"
 )
 
 const (

@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/control"
-	"ipoibd/internal/printable"
+	"ipoibd/internal/daemon/control"
+	"ipoibd/internal/report/printable"
 )
 
 // bindTarget adds the flags that choose a running daemon, and returns what finds it.

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/printable"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/printable"
+	"ipoibd/internal/report/status"
 )
 
 // arrange gives the peers a fixed order, and makes every list an array in JSON, never null.

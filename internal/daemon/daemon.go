@@ -17,11 +17,11 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/control"
+	"ipoibd/internal/daemon/control"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/version"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/version"
 	"ipoibd/metrics"
 	"ipoibd/tun"
 )

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/control"
+	"ipoibd/internal/daemon/control"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/testing/hosttest"
 )

@@ -11,7 +11,7 @@ import (
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/node"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/uring"
 	"ipoibd/tun"
 )

@@ -9,7 +9,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/tun"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 )
 
 func interfaceText(t *testing.T) string {

@@ -7,9 +7,9 @@ import (
 	"runtime"
 	"time"
 
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
-	"ipoibd/internal/version"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
+	"ipoibd/internal/report/version"
 )
 
 // pingGrace is how long past its timeout we wait for a ping whose node may have been closed.

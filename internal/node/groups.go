@@ -9,7 +9,7 @@ import (
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

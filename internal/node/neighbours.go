@@ -9,10 +9,10 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
-	"ipoibd/internal/neighbour"
+	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -17,11 +17,11 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/host"
-	"ipoibd/internal/neighbour"
+	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -9,8 +9,8 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

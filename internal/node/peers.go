@@ -9,9 +9,9 @@ import (
 	"ipoibd/cm"
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/neighbour"
+	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

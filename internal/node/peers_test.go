@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 )
 
 func TestReloadTouchesOnlyThePeersThatChanged(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"ipoibd/cm"
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/wire"
 )
 

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 func (m *member) ping(name string, size int) (echo status.Echo, err error) {

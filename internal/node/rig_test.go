@@ -18,8 +18,8 @@ import (
 	"ipoibd/internal/rdma/ibcm"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

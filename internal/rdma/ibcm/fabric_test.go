@@ -8,7 +8,7 @@ import (
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

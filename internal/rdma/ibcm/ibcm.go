@@ -15,7 +15,7 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

@@ -3,7 +3,7 @@ package ibcm
 import (
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

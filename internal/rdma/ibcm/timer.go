@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 )
 
 // timeout is InfiniBand's code for a duration of 4.096 µs × 2^n.

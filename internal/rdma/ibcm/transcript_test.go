@@ -12,7 +12,7 @@ import (
 
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/transcript"
 	"ipoibd/verbs"
 )

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
 	"ipoibd/verbs"
 )

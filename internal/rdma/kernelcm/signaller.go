@@ -16,7 +16,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
 	"ipoibd/verbs"
 )

@@ -15,7 +15,7 @@ import (
 	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )

@@ -9,7 +9,7 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

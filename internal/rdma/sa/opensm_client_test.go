@@ -16,7 +16,7 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad/umad"
 	"ipoibd/internal/rdma/sa"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

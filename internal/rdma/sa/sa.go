@@ -12,7 +12,7 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

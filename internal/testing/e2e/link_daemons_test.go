@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/testing/lab"
 )
 

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 // Daemon is the real ipoibd, built from this tree, running in a guest. A panic in it fails the test.

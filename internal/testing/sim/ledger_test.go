@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/packet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 )

@@ -15,7 +15,7 @@ import (
 	"ipoibd/internal/rdma/ibcm"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )

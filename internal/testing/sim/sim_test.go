@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 )
 
 const seedVariable = "IPOIBD_SIM_SEED"

@@ -11,7 +11,7 @@ import (
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"

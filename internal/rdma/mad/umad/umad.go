@@ -10,7 +10,7 @@ import (
 
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/verbs"
 )
 

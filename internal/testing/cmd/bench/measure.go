@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 	"ipoibd/internal/testing/lab"
 )
 

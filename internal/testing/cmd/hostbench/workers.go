@@ -7,7 +7,7 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/uring"
 	"ipoibd/internal/wire"

@@ -19,7 +19,7 @@ import (
 	"sync"
 	"time"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 // Handler is the daemon as its control socket sees it. Calls are concurrent, and must

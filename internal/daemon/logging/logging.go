@@ -7,7 +7,7 @@ import (
 	"log/slog"
 	"strings"
 
-	"ipoibd/internal/printable"
+	"ipoibd/internal/report/printable"
 )
 
 // New returns a logger in the format "text" or "json". Records are limited by their level

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 type fakeDaemon struct {

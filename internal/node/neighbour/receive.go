@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"time"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

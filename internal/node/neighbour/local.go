@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 )
 

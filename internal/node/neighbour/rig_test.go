@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/stats"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"ipoibd/internal/status"
+	"ipoibd/internal/report/status"
 )
 
 const (
