@@ -12,6 +12,7 @@ import (
 	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/mad/umad"
 	"ipoibd/internal/rdma/port"
+	"ipoibd/internal/rdma/roce"
 	"ipoibd/internal/rdma/sa"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
@@ -117,12 +118,12 @@ func (p *rdmaPort) openSA(cfg config.Config, counters *stats.Set) error {
 }
 
 func (p *rdmaPort) openRoCE(cfg config.Config) error {
-	groups, err := subnet.OpenIPGroups(p.binding.GID.Ifindex)
+	groups, err := roce.OpenIPGroups(p.binding.GID.Ifindex)
 	if err != nil {
 		return err
 	}
-	roce := subnet.NewRoCE(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
-	p.subnet = subnet.WithLookups(roce, p.lookUp, func() { p.wake() })
+	paths := roce.New(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
+	p.subnet = roce.WithLookups(paths, p.lookUp, func() { p.wake() })
 	p.owned = append(p.owned, groups, p.subnet)
 	return nil
 }

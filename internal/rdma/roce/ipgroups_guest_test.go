@@ -1,6 +1,6 @@
 //go:build guest
 
-package subnet
+package roce
 
 import (
 	"net"

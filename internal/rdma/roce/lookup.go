@@ -1,10 +1,11 @@
-package subnet
+package roce
 
 import (
 	"fmt"
 	"sync"
 	"time"
 
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/verbs"
 )
 
@@ -16,11 +17,11 @@ const maxWaitingLookups = 4096
 
 // lookups holds back the paths of a Service until their ports have been looked up.
 type lookups struct {
-	Service
+	subnet.Service
 	lookUp func(verbs.AddressVector) error
 	wake   func()
 
-	line    []Event
+	line    []subnet.Event
 	running int
 	done    chan lookup
 	resets  int
@@ -28,7 +29,7 @@ type lookups struct {
 }
 
 type lookup struct {
-	answer Event
+	answer subnet.Event
 	resets int // when it began
 }
 
@@ -36,17 +37,17 @@ type lookup struct {
 // which then calls wake. On RoCE, making an address handle or connecting a queue pair blocks for a
 // second unless the kernel knows the port's Ethernet address: lookUp does that waiting instead.
 // Close waits for the look-ups in progress.
-func WithLookups(s Service, lookUp func(verbs.AddressVector) error, wake func()) Service {
+func WithLookups(s subnet.Service, lookUp func(verbs.AddressVector) error, wake func()) subnet.Service {
 	return &lookups{Service: s, lookUp: lookUp, wake: wake, done: make(chan lookup, maxLookups)}
 }
 
-func (l *lookups) Poll(now time.Time) (Event, bool) {
+func (l *lookups) Poll(now time.Time) (subnet.Event, bool) {
 	for {
 		ev, ok := l.Service.Poll(now)
 		if !ok {
 			break
 		}
-		if ev.Type != PathAnswered || ev.Err != nil {
+		if ev.Type != subnet.PathAnswered || ev.Err != nil {
 			return ev, true
 		}
 		if len(l.line) == maxWaitingLookups {
@@ -66,7 +67,7 @@ func (l *lookups) Poll(now time.Time) (Event, bool) {
 				return finished.answer, true
 			}
 		default:
-			return Event{}, false
+			return subnet.Event{}, false
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package subnet
+package roce
 
 import (
 	"errors"
@@ -6,13 +6,14 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/verbs"
 )
 
 var errSilent = errors.New("silent")
 
 // newTestLookups finds fe80::2 at once, and fails for any other port once giveUp is closed.
-func newTestLookups() (s Service, giveUp chan struct{}) {
+func newTestLookups() (s subnet.Service, giveUp chan struct{}) {
 	s, _ = newTestRoCE("fe80::1")
 	giveUp = make(chan struct{})
 	return WithLookups(s, func(v verbs.AddressVector) error {
@@ -25,7 +26,7 @@ func newTestLookups() (s Service, giveUp chan struct{}) {
 }
 
 // settle polls until nothing more can come.
-func settle(s Service) (answers []Event) {
+func settle(s subnet.Service) (answers []subnet.Event) {
 	for idle := 0; idle < 2; idle++ {
 		synctest.Wait()
 		for e, ok := s.Poll(now); ok; e, ok = s.Poll(now) {

@@ -1,4 +1,4 @@
-package subnet
+package roce
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/verbs"
 )
 
@@ -35,13 +36,13 @@ func (j joinCounts) Leave(g verbs.GID) error {
 	return nil
 }
 
-func newTestRoCE(source string) (Service, joinCounts) {
+func newTestRoCE(source string) (subnet.Service, joinCounts) {
 	ip := joinCounts{}
 	b := hca.Binding{Port: 1, Attr: verbs.PortAttr{MTU: verbs.MTU1024}, GID: verbs.GIDEntry{GID: gid(source), Index: 3}}
-	return NewRoCE(b, 0xb1b, 0x68, 2, ip), ip
+	return New(b, 0xb1b, 0x68, 2, ip), ip
 }
 
-func onlyAnswer(t *testing.T, s Service) Event {
+func onlyAnswer(t *testing.T, s subnet.Service) subnet.Event {
 	t.Helper()
 	due := s.Deadline()
 	e, ok := s.Poll(now)
@@ -54,7 +55,7 @@ func onlyAnswer(t *testing.T, s Service) Event {
 func TestRoCEPath(t *testing.T) {
 	s, _ := newTestRoCE("fe80::1")
 	s.FindPath(now, gid("fe80::2"))
-	want := Event{Type: PathAnswered, GID: gid("fe80::2"), Path: Path{
+	want := subnet.Event{Type: subnet.PathAnswered, GID: gid("fe80::2"), Path: subnet.Path{
 		Vector: verbs.AddressVector{Port: 1, SL: 2, Global: true, DGID: gid("fe80::2"), GIDIndex: 3, HopLimit: 64, TrafficClass: 0x68},
 		MTU:    verbs.MTU1024, PacketLifetime: 16,
 	}}

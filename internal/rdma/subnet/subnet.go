@@ -1,5 +1,5 @@
-// Package subnet finds paths to ports and joins multicast groups: by asking the subnet
-// administrator on InfiniBand, and by computing the answer on RoCE, which has none.
+// Package subnet is the contract for finding paths to ports and joining multicast groups.
+// Package sa asks the subnet administrator on InfiniBand, and package roce computes the answers.
 package subnet
 
 import (
