@@ -81,8 +81,8 @@ func (im image) initrd(extraLayers []string) (*os.File, error) {
 // qemuArgs expects the agent's socket as descriptor 3, the network's as 4 and the initrd as 5.
 func (g *Guest) qemuArgs() []string {
 	o := g.options
-	// Emulated AVX is slower than the plain code that it displaces.
-	accel, cpu := "tcg,thread=multi", "max,-avx,-avx2"
+	// Emulated AVX is slower than the plain code that it displaces, and string copies go byte by byte.
+	accel, cpu := "tcg,thread=multi", "max,-avx,-avx2,-erms,-fsrm"
 	if UsesKVM() {
 		accel, cpu = "kvm", "host"
 	}
