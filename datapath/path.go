@@ -35,8 +35,7 @@ type Config struct {
 	Budget
 	// ForceSRQ fails where there is no SRQ, ForceRings does not try one.
 	ForceSRQ, ForceRings bool
-	// Register offers each queue its worker's memory, if it has a method like tun.Queue's
-	// Register and the budget allows. MustRegister fails where that cannot be done.
+	// Deprecated: Register and MustRegister do nothing.
 	Register, MustRegister bool
 	// Datagrams gives the UD queue pair buffers. Without them it only lends us its number.
 	Datagrams    bool
@@ -59,11 +58,10 @@ type Path struct {
 	outbox    outbox
 	running   sync.WaitGroup
 
-	indexes  [2]indexTable // by direction
-	byQPN    map[verbs.QPN]*Conn
-	srqs     []srqState     // by worker
-	releases []func() error // of the memory that queues have registered
-	closed   bool
+	indexes [2]indexTable // by direction
+	byQPN   map[verbs.QPN]*Conn
+	srqs    []srqState // by worker
+	closed  bool
 }
 
 // New builds a datapath. Everything that can run short is taken here, so that nothing
@@ -96,11 +94,6 @@ func New(cfg Config) (_ *Path, err error) {
 	if err := p.datagrams.open(p.workers[0].recv.cq); err != nil {
 		return nil, err
 	}
-	if cfg.Register || cfg.MustRegister {
-		if err := p.register(); err != nil && cfg.MustRegister {
-			return nil, fmt.Errorf("io_uring cannot be used: %w; or use --io-uring auto", err)
-		}
-	}
 	return p, nil
 }
 
@@ -124,7 +117,7 @@ func chooseSRQ(cfg Config) (bool, error) {
 
 func (p *Path) allocate(useSRQ bool) (err error) {
 	p.plan, err = makePlan(p.cfg.Budget, p.cfg.Device.Attr(), demand{
-		workers: len(p.cfg.Queues), srq: useSRQ, datagrams: p.cfg.Datagrams, pinTwice: p.cfg.Register || p.cfg.MustRegister,
+		workers: len(p.cfg.Queues), srq: useSRQ, datagrams: p.cfg.Datagrams,
 	})
 	if err != nil {
 		return err
@@ -138,6 +131,11 @@ func (p *Path) allocate(useSRQ bool) (err error) {
 
 // Plan says how the memory was shared out.
 func (p *Path) Plan() Plan { return p.plan }
+
+// Registered returns false.
+//
+// Deprecated: Queues no longer register memory.
+func (p *Path) Registered() bool { return false }
 
 // Workers returns the workers, for callers that give them their turns instead of Start.
 func (p *Path) Workers() []*Worker { return p.workers }
@@ -237,7 +235,6 @@ func (p *Path) Close() error {
 	for _, w := range p.workers {
 		errs = append(errs, w.close())
 	}
-	errs = append(errs, p.unregister())
 	if p.memory != nil {
 		errs = append(errs, p.memory.Close())
 	}

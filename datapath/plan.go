@@ -1,7 +1,6 @@
 package datapath
 
 import (
-	"cmp"
 	"fmt"
 
 	"ipoibd/verbs"
@@ -15,9 +14,6 @@ const (
 
 	// A worker's pools of send and of receive slots each stay between these.
 	minPoolSlots, maxPoolSlots = 4, 192
-
-	// usefulPoolSlots is the least that a pool shrinks to for the sake of io_uring.
-	usefulPoolSlots = 32
 
 	// ringFloor is the slots that each inbound connection owns in ring mode, whatever the others do.
 	ringFloor = 2
@@ -60,10 +56,6 @@ type Plan struct {
 	// Squeezed says that the lock limit made the plan smaller than it was asked to be.
 	Squeezed bool
 
-	// mayPinTwice says that there is room for the pools to be counted a second time, as they
-	// are when they are registered with the TUN queues.
-	mayPinTwice bool
-
 	workers   int
 	ringDepth int
 	datagrams int
@@ -72,7 +64,6 @@ type Plan struct {
 type demand struct {
 	workers        int
 	srq, datagrams bool
-	pinTwice       bool
 }
 
 func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
@@ -90,9 +81,8 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	connections := min(b.MaxConnections, (dev.MaxQP-d.workers-1)/2,
 		(dev.MaxCQE-maxDatagrams-cqSlack)/(2*(ringFloor+1)))
 	plan := fitPlan(b, dev, d, b.Memory, connections)
-	budget := cmp.Or(b.Memory, defaultPoolBytes+plan.floorSlots()*slotSize)
 	if b.LockLimit == 0 {
-		return plan.pinnedTwiceWithin(budget, b, d), nil
+		return plan, nil
 	}
 
 	queues, fewer := 0, connections
@@ -103,7 +93,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	const page = 64 << 10 // the largest that the kernel may round up to
 	room := (b.LockLimit - queues) / page * page
 	if plan.Bytes <= room && fewer == connections {
-		return plan.pinnedTwiceWithin(min(budget, room), b, d), nil
+		return plan, nil
 	}
 	if room < least.size() {
 		return Plan{}, fmt.Errorf("--workers %d needs %d bytes of locked memory, and the limit allows %d: "+
@@ -111,24 +101,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	}
 	plan = fitPlan(b, dev, d, min(room, plan.Bytes), fewer)
 	plan.Squeezed = true
-	return plan.pinnedTwiceWithin(min(budget, room), b, d), nil
-}
-
-// pinnedTwiceWithin shrinks the pools until they fit into limit twice, if that is demanded and
-// leaves them a useful size. A depth that the operator chose stays.
-func (p Plan) pinnedTwiceWithin(limit int, b Budget, d demand) Plan {
-	smaller := p
-	for slots := max(p.SendSlots, p.ReceiveSlots, usefulPoolSlots); d.pinTwice && slots >= usefulPoolSlots; slots-- {
-		smaller.SendSlots = min(p.SendSlots, slots)
-		if b.ReceiveBuffers == 0 {
-			smaller.ReceiveSlots = min(p.ReceiveSlots, slots)
-		}
-		if smaller.sizePinnedTwice() <= limit {
-			smaller.Bytes, smaller.mayPinTwice = smaller.size(), true
-			return smaller
-		}
-	}
-	return p
+	return plan, nil
 }
 
 // fitPlan shares out memory bytes, which hold at least the smallest plan, or the default if zero.
@@ -191,12 +164,6 @@ func (p Plan) floorSlots() int {
 
 func (p Plan) size() int {
 	return (p.SendTotal()+p.ReceiveTotal())*slotSize + 2*p.datagrams*datagramSize
-}
-
-// sizePinnedTwice allows for the huge page that each end of a worker's pools may lie in.
-func (p Plan) sizePinnedTwice() int {
-	const hugePage = 2 * mib
-	return p.size() + p.workers*((p.SendSlots+p.ReceiveSlots)*slotSize+2*hugePage)
 }
 
 // cqSlack is room for drain markers of the drain queue pair and the like.

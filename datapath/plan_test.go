@@ -22,10 +22,6 @@ func TestDefaultPlans(t *testing.T) {
 				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib || min(p.InboundLimit, p.OutboundLimit) < 1024 {
 					t.Errorf("%d workers: %+v, %v", workers, p, err)
 				}
-				p, err = makePlan(Budget{MaxConnections: 4096}, dev, demand{workers: workers, srq: srq, datagrams: true, pinTwice: true})
-				if err != nil || srq && p.mayPinTwice && p.sizePinnedTwice() > 128*mib || workers <= 8 && !p.mayPinTwice {
-					t.Errorf("%d workers, pinned twice: %+v, %v", workers, p, err)
-				}
 			}
 		}
 	}
@@ -38,7 +34,7 @@ func TestEveryPlanFitsItsLimits(t *testing.T) {
 	for range 50000 {
 		dev := []verbs.DeviceAttr{softRoCE, bigCard, oldCard}[rng.IntN(3)]
 		b := Budget{Memory: upTo(30) << 10, LockLimit: upTo(30) << 10, ReceiveBuffers: upTo(13), MaxConnections: max(upTo(13), 1)}
-		d := demand{workers: max(upTo(6), 1), srq: rng.IntN(2) == 0, datagrams: rng.IntN(2) == 0, pinTwice: rng.IntN(2) == 0}
+		d := demand{workers: max(upTo(6), 1), srq: rng.IntN(2) == 0, datagrams: rng.IntN(2) == 0}
 		p, err := makePlan(b, dev, d)
 		if err != nil {
 			roomy := 64*mib < min(orAny(b.Memory), orAny(b.LockLimit))/2
@@ -49,18 +45,17 @@ func TestEveryPlanFitsItsLimits(t *testing.T) {
 		}
 		outstanding := p.ReceiveSlots + p.floorSlots() + p.InboundLimit + p.datagrams + drainQPDepth
 		for claim, holds := range map[string]bool{
-			"its size is its sum":         p.Bytes == p.size(),
-			"it fits --memory":            p.Bytes <= orAny(b.Memory),
-			"it fits the lock limit":      p.Bytes <= orAny(b.LockLimit),
-			"pinned twice, it still fits": !p.mayPinTwice || p.sizePinnedTwice() <= min(orAny(b.Memory), orAny(b.LockLimit)),
-			"it can send and receive":     p.SendSlots >= minPoolSlots && p.ReceiveSlots > 0 && d.datagrams == (p.datagrams > 0),
-			"each worker can connect":     min(p.InboundLimit, p.OutboundLimit) >= min(d.workers, b.MaxConnections),
-			"--max-connections holds":     max(p.InboundLimit, p.OutboundLimit) <= b.MaxConnections,
-			"its queue pairs exist":       p.InboundLimit+p.OutboundLimit+d.workers+1 <= dev.MaxQP,
-			"its queues exist":            p.ringDepth <= dev.MaxQPWR && p.ReceiveSlots <= dev.MaxSRQWR,
-			"no CQ can overrun":           outstanding <= min(p.recvCQSize(), dev.MaxCQE) && p.SendSlots+cqSlack <= dev.MaxCQE,
-			"a wr_id names every index":   p.InboundLimit+p.OutboundLimit <= 1<<16,
-			"a wr_id names every slot":    p.SendTotal()+p.ReceiveTotal() <= 1<<20,
+			"its size is its sum":       p.Bytes == p.size(),
+			"it fits --memory":          p.Bytes <= orAny(b.Memory),
+			"it fits the lock limit":    p.Bytes <= orAny(b.LockLimit),
+			"it can send and receive":   p.SendSlots >= minPoolSlots && p.ReceiveSlots > 0 && d.datagrams == (p.datagrams > 0),
+			"each worker can connect":   min(p.InboundLimit, p.OutboundLimit) >= min(d.workers, b.MaxConnections),
+			"--max-connections holds":   max(p.InboundLimit, p.OutboundLimit) <= b.MaxConnections,
+			"its queue pairs exist":     p.InboundLimit+p.OutboundLimit+d.workers+1 <= dev.MaxQP,
+			"its queues exist":          p.ringDepth <= dev.MaxQPWR && p.ReceiveSlots <= dev.MaxSRQWR,
+			"no CQ can overrun":         outstanding <= min(p.recvCQSize(), dev.MaxCQE) && p.SendSlots+cqSlack <= dev.MaxCQE,
+			"a wr_id names every index": p.InboundLimit+p.OutboundLimit <= 1<<16,
+			"a wr_id names every slot":  p.SendTotal()+p.ReceiveTotal() <= 1<<20,
 		} {
 			if !holds {
 				t.Fatalf("it is not so that %s:\n%+v\n%+v\n%+v\n%+v", claim, b, dev, d, p)

@@ -1,27 +1,17 @@
 package tun
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"unsafe"
 
 	"github.com/songgao/water"
 	"golang.org/x/sys/unix"
-
-	"ipoibd/internal/uring"
 )
 
 // HeaderSize is the length of the little-endian virtio-net header that precedes
 // every packet read from or written to a Queue.
 const HeaderSize = 10
-
-const (
-	// longPacket is the size from which a quicker copy repays io_uring's slower call.
-	longPacket = 8 << 10
-	// shortStreak is how many short packets in a row end the expectation of long ones.
-	shortStreak = 4
-)
 
 var errGone = fmt.Errorf("the TUN device is gone: %w", os.ErrClosed)
 
@@ -33,26 +23,13 @@ type Queue struct {
 	// that last wrote its reverse traffic, which would move flows between workers and
 	// reorder them. It learns nothing from a detached one, so a flow's hash alone decides.
 	writer int
-
-	ring       *uring.Ring // nil unless memory is registered
-	expectLong int         // counts down with each short packet read
 }
 
-// Register has long packets in memory read and written through io_uring, until release is
-// called. The memory must lie outside the Go heap. It needs Linux 6.4 or later.
-func (q *Queue) Register(memory []byte) (release func() error, err error) {
-	ring, err := uring.New(memory)
-	if err != nil {
-		return nil, err
-	}
-	if _, errno := ring.Read(q.fd, memory[:0]); errno != 0 { // which takes no packet
-		return nil, errors.Join(fmt.Errorf("reading a TUN device through io_uring: %w", errno), ring.Close())
-	}
-	q.ring = ring
-	return func() error {
-		q.ring = nil
-		return ring.Close()
-	}, nil
+// Register does nothing, and neither does release.
+//
+// Deprecated: A Queue copies to and from any memory alike.
+func (q *Queue) Register([]byte) (release func() error, err error) {
+	return func() error { return nil }, nil
 }
 
 // FD is readable while a packet waits, and reports an error once the device is gone.
@@ -60,42 +37,17 @@ func (q *Queue) FD() int { return q.fd }
 
 // Read takes one header and packet. The error is unix.EAGAIN if none waits, and
 // matches os.ErrClosed once the device is gone.
-func (q *Queue) Read(p []byte) (int, error) {
-	var n int
-	var errno unix.Errno
-	if q.ring != nil && q.expectLong > 0 && q.ring.Holds(p) {
-		n, errno = q.ring.Read(q.fd, p)
-	} else {
-		n, errno = transfer(unix.SYS_READ, q.fd, p)
-	}
-	switch {
-	case errno != 0:
-	case n >= longPacket:
-		q.expectLong = shortStreak
-	case q.expectLong > 0:
-		q.expectLong--
-	}
-	return outcome(n, errno)
-}
+func (q *Queue) Read(p []byte) (int, error) { return transfer(unix.SYS_READ, q.fd, p) }
 
 // Write hands one header and packet to the host. The error is unix.EIO while the
 // interface is down, and matches os.ErrClosed once the device is gone.
-func (q *Queue) Write(p []byte) (int, error) {
-	if q.ring != nil && len(p) >= longPacket && q.ring.Holds(p) {
-		return outcome(q.ring.Write(q.writer, p))
-	}
-	return outcome(transfer(unix.SYS_WRITE, q.writer, p))
-}
+func (q *Queue) Write(p []byte) (int, error) { return transfer(unix.SYS_WRITE, q.writer, p) }
 
-func transfer(call uintptr, fd int, p []byte) (int, unix.Errno) {
+func transfer(call uintptr, fd int, p []byte) (int, error) {
 	n, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
-	return int(n), errno
-}
-
-func outcome(n int, errno unix.Errno) (int, error) {
 	switch errno {
 	case 0:
-		return n, nil
+		return int(n), nil
 	case unix.EBADFD, unix.EBADF:
 		return 0, errGone
 	default:

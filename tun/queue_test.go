@@ -79,6 +79,17 @@ func TestPacketsGoBothWays(t *testing.T) {
 	}
 }
 
+func TestRegisterIsStillAccepted(t *testing.T) {
+	d := running(t, 1, false)
+	release, err := d.Queues()[0].Register(make([]byte, 1))
+	must(t, err)
+	sendUDP(t, "198.51.100.2:9", "hello")
+	if packet := nextPacket(t, d, unix.IPPROTO_UDP); !bytes.HasSuffix(packet, []byte("hello")) {
+		t.Errorf("read % x", packet)
+	}
+	must(t, release())
+}
+
 func TestQueueDoesNotAllocate(t *testing.T) {
 	d := running(t, 1, false)
 	sendUDP(t, "198.51.100.2:9", "hello")

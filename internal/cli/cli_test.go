@@ -176,6 +176,20 @@ func TestGeneratedFiles(t *testing.T) {
 	}
 }
 
+func TestDeprecatedFlagIsHidden(t *testing.T) {
+	dir := t.TempDir()
+	ipoibd(t, "man "+dir).wantOutput(t, 0, "")
+	page, err := os.ReadFile(filepath.Join(dir, "ipoibd.8"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, text := range []string{ipoibd(t, "--help").stdout, ipoibd(t, "__complete --").stdout, string(page)} {
+		if !strings.Contains(text, "--batch") || strings.Contains(text, "--io-uring") {
+			t.Errorf("want --batch and no --io-uring in:\n%s", text)
+		}
+	}
+}
+
 type fakeDaemon struct {
 	status status.Status
 	err    error

@@ -75,7 +75,6 @@ type Config struct {
 	StallTimeout   time.Duration
 	Offload        bool
 	Batch          bool
-	IOURing        Switch
 	BusyPoll       time.Duration
 	DSCP           uint8
 	ServiceLevel   uint8
@@ -106,7 +105,6 @@ func Default() Config {
 		RepairRXE:      true,
 		Offload:        true,
 		Batch:          true,
-		IOURing:        Auto,
 		LogFormat:      "text",
 	}
 }

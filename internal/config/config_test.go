@@ -67,7 +67,7 @@ const everyFlag = `--address 198.51.100.1/24 --address 2001:DB8:A::1/64 --interf
 	--peer 203.0.113.0/24=192.0.2.2:4755 --allow ::ffff:192.0.2.9/120 --discovery ON --gid ::ffff:192.0.2.1 --pkey 0x8001
 	--qkey 7 --srq off --workers 3 --memory 1.5GiB --receive-buffers 010 --max-connections 8192 --backlog 2
 	--idle-timeout 0 --keepalive 1s --dial-timeout 1m30s --stall-timeout 500ms --retry-count 0 --rnr-retry-count 6
-	--ack-timeout 14 --offload=false --batch=false --io-uring off --busy-poll 50us --dscp 26 --service-level 3
+	--ack-timeout 14 --offload=false --batch=false --busy-poll 50us --dscp 26 --service-level 3
 	--metrics-listen [::1]:9755 --metrics-per-peer --log-level warn --log-format json`
 
 func TestEveryFlag(t *testing.T) {
@@ -83,7 +83,7 @@ func TestEveryFlag(t *testing.T) {
 		Discovery: On, GID: netip.MustParseAddr("192.0.2.1"), PKey: 0x8001, QKey: 7, SRQ: Off, Workers: 3,
 		Memory: 3 << 29, ReceiveBuffers: 10, MaxConnections: 8192, Backlog: 2, Keepalive: time.Second,
 		DialTimeout: 90 * time.Second, StallTimeout: 500 * time.Millisecond, RNRRetryCount: 6, AckTimeout: 14,
-		IOURing: Off, BusyPoll: 50 * time.Microsecond, DSCP: 26, ServiceLevel: 3, MetricsListen: "[::1]:9755",
+		BusyPoll: 50 * time.Microsecond, DSCP: 26, ServiceLevel: 3, MetricsListen: "[::1]:9755",
 		MetricsPerPeer: true, LogLevel: slog.LevelWarn, LogFormat: "json",
 	}
 	if got := must(source(t, everyFlag).Load()); !reflect.DeepEqual(got, want) {
@@ -118,6 +118,23 @@ func TestRestartNeeded(t *testing.T) {
 		if got := strings.Join(RestartNeeded(Default(), must(source(t, flags).Load())), " "); got != want {
 			t.Errorf("%s: restart for %q, want %q", flags, got, want)
 		}
+	}
+}
+
+func TestIOURingIsAcceptedAndChangesNothing(t *testing.T) {
+	for _, mode := range []string{"auto", "on", "OFF"} {
+		byFlag, byKey := must(source(t, "--io-uring "+mode).Load()), must(source(t, "").loadText("io-uring = '"+mode+"'"))
+		for _, c := range []Config{byFlag, byKey} {
+			if blocked := RestartNeeded(Default(), c); !reflect.DeepEqual(c, Default()) || blocked != nil {
+				t.Errorf("%s gave %+v, and needs a restart for %v", mode, c, blocked)
+			}
+		}
+	}
+	if _, err := source(t, "--io-uring maybe").Load(); err == nil || !strings.Contains(err.Error(), "auto, on or off") {
+		t.Errorf("a wrong value gave %v", err)
+	}
+	if shown := Default().TOML() + referenceTable(); strings.Contains(shown, "uring") {
+		t.Errorf("it is still shown:\n%s", shown)
 	}
 }
 

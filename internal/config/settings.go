@@ -107,8 +107,6 @@ var settings = []setting{
 		boolean(func(c *Config) *bool { return &c.Offload })},
 	{"batch", "", "put small packets that are already waiting into one message", false,
 		boolean(func(c *Config) *bool { return &c.Batch })},
-	{"io-uring", "MODE", "copy long packets to and from the interface through io_uring; auto times both ways at start", false,
-		keyword(func(c *Config) *Switch { return &c.IOURing }, Auto, On, Off)},
 	{"busy-poll", "D", "spin for this long before a worker sleeps; for hardware, not SoftRoCE", false,
 		duration(func(c *Config) *time.Duration { return &c.BusyPoll }, time.Microsecond, time.Second).orZero("off")},
 	{"dscp", "N", "DSCP of RoCE packets", false,
@@ -124,6 +122,13 @@ var settings = []setting{
 		keyword(func(c *Config) *slog.Level { return &c.LogLevel }, slog.LevelDebug, slog.LevelInfo, slog.LevelWarn, slog.LevelError)},
 	{"log-format", "FORMAT", "form of the log on standard error", false,
 		keyword(func(c *Config) *string { return &c.LogFormat }, "text", "json")},
+}
+
+// deprecated are settings that an earlier release had. They are accepted and their values are
+// checked, but they set nothing and are shown nowhere.
+var deprecated = []setting{
+	{"io-uring", "MODE", "deprecated: does nothing", true,
+		keyword(func(*Config) *Switch { return new(Switch) }, Auto, On, Off)},
 }
 
 // RestartNeeded names the settings that differ between two configurations and that a

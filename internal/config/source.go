@@ -31,14 +31,22 @@ func Bind(set *pflag.FlagSet) *Source {
 		return nil
 	})
 	for i := range settings {
-		value := &flagValue{setting: &settings[i], at: origin{key: settings[i].name}}
-		flag := set.VarPF(value, value.setting.name, "", value.setting.usage())
-		if value.setting.arg == "" {
-			flag.NoOptDefVal = "true"
-		}
-		s.flags = append(s.flags, value)
+		s.bind(set, &settings[i])
+	}
+	for i := range deprecated {
+		s.bind(set, &deprecated[i]).Hidden = true
 	}
 	return s
+}
+
+func (s *Source) bind(set *pflag.FlagSet, to *setting) *pflag.Flag {
+	value := &flagValue{setting: to, at: origin{key: to.name}}
+	s.flags = append(s.flags, value)
+	flag := set.VarPF(value, to.name, "", to.usage())
+	if to.arg == "" {
+		flag.NoOptDefVal = "true"
+	}
+	return flag
 }
 
 // Path returns the name of the file, or "".
@@ -113,9 +121,11 @@ func Choices(flag string) []string {
 }
 
 func settingNamed(name string) *setting {
-	for i := range settings {
-		if strings.EqualFold(settings[i].name, name) {
-			return &settings[i]
+	for _, known := range [][]setting{settings, deprecated} {
+		for i := range known {
+			if strings.EqualFold(known[i].name, name) {
+				return &known[i]
+			}
 		}
 	}
 	return nil

@@ -3,16 +3,13 @@ package daemon
 import (
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"ipoibd/datapath"
-	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/node"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/report/stats"
-	"ipoibd/internal/uring"
 	"ipoibd/tun"
 )
 
@@ -82,8 +79,6 @@ func (d *daemon) openHomePort() (*rdmaPort, error) {
 	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)
 }
 
-var uringPays = sync.OnceValue(uring.CopiesFaster)
-
 // openNode opens the port and makes a node on it, ready for startNode.
 func (d *daemon) openNode(now time.Time) error {
 	p, err := d.openHomePort()
@@ -103,7 +98,6 @@ func (d *daemon) openNode(now time.Time) error {
 		Subnet:            p.subnet,
 		Queues:            queues,
 		LockLimit:         lockLimit(),
-		URingPays:         d.config.IOURing == config.Auto && uringPays(),
 		Stats:             &d.stats,
 		Log:               d.log,
 		Rand:              newRand(),

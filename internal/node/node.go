@@ -44,8 +44,6 @@ type Parts struct {
 	Subnet    subnet.Service // nil without discovery
 	Queues    []datapath.Queue
 	LockLimit int // bytes that may be locked; zero: no limit
-	// URingPays says that --io-uring auto has found it faster on this machine.
-	URingPays bool
 	Stats     *stats.Set
 	Log       *slog.Logger
 	Rand      *rand.Rand
@@ -92,7 +90,6 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 			ReceiveBuffers: cfg.ReceiveBuffers, MaxConnections: cfg.MaxConnections,
 		},
 		ForceSRQ: cfg.SRQ == config.On, ForceRings: cfg.SRQ == config.Off, Datagrams: cfg.Discovers(),
-		Register: n.URingPays, MustRegister: cfg.IOURing == config.On,
 		StallTimeout: cfg.StallTimeout, BusyPoll: cfg.BusyPoll, Stats: n.Stats, Wake: n.Wake,
 	})
 	if err != nil {
@@ -141,7 +138,7 @@ func (n *Node) hello() wire.Hello {
 func (n *Node) logPlan(plan datapath.Plan) {
 	sizes := []any{
 		"receive_mode", receiveMode(plan), "workers", len(n.Queues), "locked_bytes", plan.Bytes,
-		"inbound_limit", plan.InboundLimit, "outbound_limit", plan.OutboundLimit, "io_uring", n.path.Registered(),
+		"inbound_limit", plan.InboundLimit, "outbound_limit", plan.OutboundLimit,
 	}
 	if plan.Squeezed {
 		n.Log.Warn("the locked-memory limit is low, so the buffer pool is smaller: raise LimitMEMLOCK= or ulimit -l",

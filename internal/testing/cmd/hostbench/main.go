@@ -23,7 +23,6 @@ var (
 	length  = flag.Duration("time", 2*time.Second, "length of a sample, after a fifth as long to warm up")
 	mtu     = flag.Int("mtu", 65520, "MTU of both interfaces")
 	rings   = flag.Bool("rings", false, "receive into rings, not a shared queue")
-	ioURing = flag.Bool("io-uring", false, "use io_uring even where the daemon would not choose it")
 	profile = flag.String("profile", "", "take one more sample of the workers, and write its CPU profile to `FILE`")
 )
 
@@ -97,8 +96,8 @@ func saveProfile(l *link, path string) error {
 }
 
 func report(relay, copying, workers []float64) {
-	fmt.Printf("One TCP stream with offloads, MTU %d, io_uring %t, %d cores, %d rounds of %v\n\n",
-		*mtu, *ioURing || usesURing(), runtime.NumCPU(), *rounds, *length)
+	fmt.Printf("One TCP stream with offloads, MTU %d, %d cores, %d rounds of %v\n\n",
+		*mtu, runtime.NumCPU(), *rounds, *length)
 	fmt.Println("| Carrier | Median, Gbit/s | Range |\n|---|---|---|")
 	row := func(name string, samples []float64) {
 		fmt.Printf("| %s | %.2f | %.2f to %.2f |\n", name, median(samples), slices.Min(samples), slices.Max(samples))

@@ -3,13 +3,11 @@ package main
 import (
 	"errors"
 	"fmt"
-	"sync"
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
-	"ipoibd/internal/uring"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )
@@ -52,8 +50,6 @@ func startWorkers(l *link) (stop func() error, err error) {
 	return stop, nil
 }
 
-var usesURing = sync.OnceValue(uring.CopiesFaster)
-
 func newNode(fabric *fake.Fabric, queue datapath.Queue) (*node, error) {
 	defaults := config.Default()
 	adapter := fabric.AddAdapter(fake.AdapterConfig{})
@@ -61,7 +57,6 @@ func newNode(fabric *fake.Fabric, queue datapath.Queue) (*node, error) {
 	path, err := datapath.New(datapath.Config{
 		Device: device, Binding: adapter.Binding(), Queues: []datapath.Queue{queue},
 		Budget: datapath.Budget{MaxConnections: defaults.MaxConnections}, ForceRings: *rings,
-		Register: usesURing(), MustRegister: *ioURing,
 		StallTimeout: defaults.StallTimeout, Stats: &stats.Set{}, Wake: func() {},
 	})
 	if err != nil {
