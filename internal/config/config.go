@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"ipoibd/internal/rdma/port"
 	"ipoibd/verbs"
 )
 
@@ -118,4 +119,21 @@ func (c Config) ListenAddr() (netip.Addr, bool) {
 // Discovers reports whether the node uses ARP, ND and multicast.
 func (c Config) Discovers() bool {
 	return c.Discovery == On || c.Discovery == Auto && len(c.Peers) == 0
+}
+
+// Port returns the settings that choose the RDMA port.
+func (c Config) Port() port.Options {
+	o := port.Options{
+		Device:    c.Device,
+		Port:      c.DevicePort,
+		GID:       c.GID,
+		PKey:      c.PKey,
+		Discovers: c.Discovers(),
+		RDMACM:    c.CM == RDMACM,
+		RepairRXE: c.RepairRXE,
+	}
+	if addr, ok := c.ListenAddr(); ok {
+		o.Listen = addr
+	}
+	return o
 }

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+
+	"ipoibd/internal/rdma/port"
 )
 
 // source parses flags on a host that has the given addresses.
@@ -312,4 +314,19 @@ func FuzzFile(f *testing.F) {
 			t.Fatalf("%+v was printed and read back as %+v, %v", c, again, err)
 		}
 	})
+}
+
+func TestPortOptions(t *testing.T) {
+	addr := netip.MustParseAddr
+	for flags, want := range map[string]port.Options{
+		"--listen 0.0.0.0": {PKey: 0xffff, Discovers: true, RDMACM: true, RepairRXE: true},
+		"--listen 192.0.2.1 --peer 198.51.100.2=192.0.2.2 --repair-rxe=false": {Listen: addr("192.0.2.1"), PKey: 0xffff, RDMACM: true},
+		"--cm native --device ib0:2 --gid fe80::9 --pkey 0x8001": {
+			Device: "ib0", Port: 2, GID: addr("fe80::9"), PKey: 0x8001, Discovers: true, RepairRXE: true,
+		},
+	} {
+		if c, err := source(t, flags).Load(); err != nil || c.Port() != want {
+			t.Errorf("%s: got %+v, %v", flags, c.Port(), err)
+		}
+	}
 }

@@ -47,7 +47,7 @@ func (p *rdmaPort) close() (err error) {
 }
 
 func openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
-	device, binding, err := port.Open(cfg)
+	device, binding, err := port.Open(cfg.Port())
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +73,18 @@ func openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
 }
 
 func (p *rdmaPort) listenRDMACM(cfg config.Config, counters *stats.Set) (signalling.Signaller, error) {
-	signaller, err := kernelcm.Listen(cfg, p.device.Attr(), p.binding, counters)
+	signaller, err := kernelcm.Listen(kernelcm.Options{
+		Device:       p.device.Attr().Name,
+		Binding:      p.binding,
+		Listen:       cfg.Listen,
+		Discovers:    cfg.Discovers(),
+		PinnedGID:    cfg.GID.IsValid(),
+		Backlog:      cfg.Backlog,
+		DialTimeout:  cfg.DialTimeout,
+		TrafficClass: trafficClass(cfg),
+		AckTimeout:   cfg.AckTimeout,
+		Stats:        counters,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"syscall"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 )
 
@@ -20,17 +19,17 @@ type addressing struct {
 	pinned    bool           // the operator chose gid
 }
 
-func newAddressing(cfg config.Config, b hca.Binding) addressing {
-	a := addressing{zone: cfg.Listen.Addr().Zone(), discovers: cfg.Discovers(), pinned: cfg.GID.IsValid()}
-	if !b.Attr.InfiniBand {
+func newAddressing(o Options) addressing {
+	a := addressing{zone: o.Listen.Addr().Zone(), discovers: o.Discovers, pinned: o.PinnedGID}
+	if b := o.Binding; !b.Attr.InfiniBand {
 		a.zone = strconv.Itoa(b.GID.Ifindex)
 		a.gid = a.scoped(b.GID.GID.Addr())
 	}
 	listen := netip.IPv6Unspecified()
-	if cfg.Listen.Addr().IsValid() {
-		listen = a.scoped(cfg.Listen.Addr())
+	if o.Listen.Addr().IsValid() {
+		listen = a.scoped(o.Listen.Addr())
 	}
-	a.listen = netip.AddrPortFrom(listen, cfg.Listen.Port())
+	a.listen = netip.AddrPortFrom(listen, o.Listen.Port())
 	return a
 }
 

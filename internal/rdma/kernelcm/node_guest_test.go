@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/port"
@@ -29,7 +28,7 @@ func must[T any](value T, err error) T { return rxetest.Must(value, err) }
 type node struct {
 	*kernelcm.Signaller
 	t       *testing.T
-	cfg     config.Config
+	opts    kernelcm.Options
 	dev     hca.Device
 	binding hca.Binding
 	cq      hca.CQ
@@ -38,14 +37,23 @@ type node struct {
 
 func newNode(t *testing.T, listen netip.Addr, number uint16) *node {
 	t.Helper()
-	n := &node{t: t, cfg: config.Default()}
-	n.cfg.Device, n.cfg.Listen, n.cfg.DSCP, n.cfg.AckTimeout = rxetest.Device, netip.AddrPortFrom(listen, number), 26, 18
+	return openNode(t, port.Options{Device: rxetest.Device, Listen: listen, Discovers: true}, number)
+}
+
+func openNode(t *testing.T, where port.Options, number uint16) *node {
+	t.Helper()
+	n := &node{t: t}
+	where.PKey, where.RDMACM = 0xffff, true
 	rxetest.Eventually(t, func() (err error) {
-		n.dev, n.binding, err = port.Open(n.cfg)
+		n.dev, n.binding, err = port.Open(where)
 		return err
 	})
 	n.cq = must(n.dev.CreateCQ(16, nil))
-	n.Signaller = must(kernelcm.Listen(n.cfg, n.dev.Attr(), n.binding, &n.stats))
+	n.opts = kernelcm.Options{
+		Device: where.Device, Binding: n.binding, Listen: netip.AddrPortFrom(where.Listen, number), Discovers: where.Discovers,
+		Backlog: 128, DialTimeout: 2 * time.Second, TrafficClass: 26 << 2, AckTimeout: 18, Stats: &n.stats,
+	}
+	n.Signaller = must(kernelcm.Listen(n.opts))
 	t.Cleanup(n.stop)
 	return n
 }

@@ -13,8 +13,6 @@ import (
 	"syscall"
 	"time"
 
-	"ipoibd/internal/config"
-	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
@@ -74,15 +72,15 @@ type Signaller struct {
 var _ signalling.Signaller = (*Signaller)(nil)
 
 // Listen starts a signaller for one port. An error matches hca.ErrAbsent if an address or the device has gone.
-func Listen(cfg config.Config, dev verbs.DeviceAttr, b hca.Binding, st *stats.Set) (*Signaller, error) {
+func Listen(o Options) (*Signaller, error) {
 	s := &Signaller{
-		addressing:     newAddressing(cfg, b),
-		device:         dev.Name,
-		port:           b.Port,
-		tos:            cfg.DSCP << 2,
-		ackTimeout:     cfg.AckTimeout,
-		resolveTimeout: max(cfg.DialTimeout, time.Second),
-		stats:          st,
+		addressing:     newAddressing(o),
+		device:         o.Device,
+		port:           o.Binding.Port,
+		tos:            o.TrafficClass,
+		ackTimeout:     o.AckTimeout,
+		resolveTimeout: max(o.DialTimeout, time.Second),
+		stats:          o.Stats,
 		byID:           map[signalling.ID]*connection{},
 		byCM:           map[*rdmacm.ID]*connection{},
 	}
@@ -95,7 +93,7 @@ func Listen(cfg config.Config, dev verbs.DeviceAttr, b hca.Binding, st *stats.Se
 		return nil, explainChannel(err)
 	}
 	for _, addr := range s.listeners() {
-		if err := s.listenOn(addr, cfg.Backlog); err != nil {
+		if err := s.listenOn(addr, o.Backlog); err != nil {
 			_ = s.Close()
 			return nil, explainListen(addr, err)
 		}

@@ -10,12 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/rdma/signalling"
-	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
@@ -24,8 +22,8 @@ import (
 func TestDeviceComesAndGoes(t *testing.T) {
 	const add, remove = "rdma link add rxe0 type rxe netdev eth0", "rdma link delete rxe0"
 	rxetest.Run(t, "modprobe rdma_ucm && "+remove)
-	_, _, openErr := port.Open(config.Default())
-	_, listenErr := kernelcm.Listen(config.Default(), verbs.DeviceAttr{}, hca.Binding{}, &stats.Set{})
+	_, _, openErr := port.Open(port.Options{RDMACM: true})
+	_, listenErr := kernelcm.Listen(kernelcm.Options{Listen: netip.AddrPortFrom(netip.Addr{}, 4001)})
 	if !errors.Is(openErr, port.ErrAbsent) || !errors.Is(listenErr, port.ErrAbsent) {
 		t.Errorf("with no device: %v; %v", openErr, listenErr)
 	}
@@ -193,8 +191,8 @@ func TestListeners(t *testing.T) {
 		"192.0.2.1:4002": syscall.EADDRINUSE, "[::]:4002": syscall.EADDRINUSE,
 		"192.0.2.99:4003": hca.ErrAbsent,
 	} {
-		a.cfg.Listen = netip.MustParseAddrPort(listen)
-		if _, err := kernelcm.Listen(a.cfg, a.dev.Attr(), a.binding, &a.stats); !errors.Is(err, want) {
+		a.opts.Listen = netip.MustParseAddrPort(listen)
+		if _, err := kernelcm.Listen(a.opts); !errors.Is(err, want) {
 			t.Errorf("listening on %s: got %v, want %v", listen, err, want)
 		}
 	}
@@ -204,7 +202,7 @@ func TestFailedDialsReadAsWords(t *testing.T) {
 	rxetest.Run(t, "ip link add other type veth peer name far && ip address add 203.0.113.1/24 dev other && "+
 		"ip link set far up && ip link set other up && rdma link add rxe1 type rxe netdev other")
 	t.Cleanup(func() { rxetest.Run(t, "rdma link delete rxe1 && ip link delete other") })
-	a, b := pair(t)
+	_, b := pair(t)
 	for addr, want := range map[string]string{
 		"192.0.2.99:4755":  "does not answer ARP",
 		"[2001:db8::1]:47": "no route",
@@ -219,11 +217,7 @@ func TestFailedDialsReadAsWords(t *testing.T) {
 		}
 	}
 
-	a.cfg.Device, a.cfg.Discovery, a.cfg.Listen = "rxe1", config.Off, netip.AddrPortFrom(netip.Addr{}, 4003)
-	dev, binding, err := port.Open(a.cfg)
-	ok(t, err)
-	other := &node{t: t, dev: dev, Signaller: must(kernelcm.Listen(a.cfg, dev.Attr(), binding, &stats.Set{}))}
-	defer other.stop()
+	other := openNode(t, port.Options{Device: "rxe1"}, 4003)
 	b.dial(rxetest.Addr, 4003) // arrives on rxe0
 	other.quiet(true)
 	b.expect(signalling.Rejected)

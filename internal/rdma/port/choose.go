@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
@@ -34,21 +33,21 @@ type address struct {
 }
 
 // choose picks one of ports, of which there is at least one, and the table entries to use on it.
-func choose(cfg config.Config, ports []candidate, addresses []address) (candidate, hca.Binding, error) {
-	ports, err := narrow(cfg, ports, addresses)
+func choose(o Options, ports []candidate, addresses []address) (candidate, hca.Binding, error) {
+	ports, err := narrow(o, ports, addresses)
 	if err != nil {
 		return candidate{}, hca.Binding{}, err
 	}
 	// No second choice: a GID that is a moment late must not move the node to another link.
-	port := slices.MinFunc(ports, func(a, b candidate) int { return cmp.Compare(a.rank(cfg), b.rank(cfg)) })
-	binding, err := port.bind(cfg, addresses)
+	port := slices.MinFunc(ports, func(a, b candidate) int { return cmp.Compare(a.rank(o), b.rank(o)) })
+	binding, err := port.bind(o, addresses)
 	return port, binding, err
 }
 
 // rank puts active ports before those that are down, and those before ports that can never serve.
-func (c candidate) rank(cfg config.Config) int {
+func (c candidate) rank(o Options) int {
 	switch {
-	case c.supports(cfg) != nil:
+	case c.supports(o) != nil:
 		return 2
 	case !c.attr.Active:
 		return 1
@@ -58,30 +57,30 @@ func (c candidate) rank(cfg config.Config) int {
 }
 
 // narrow keeps the ports that --device, --listen and --gid allow.
-func narrow(cfg config.Config, ports []candidate, addresses []address) ([]candidate, error) {
+func narrow(o Options, ports []candidate, addresses []address) ([]candidate, error) {
 	ports = slices.Clone(ports)
 	keep := func(match func(candidate) bool) bool {
 		ports = slices.DeleteFunc(ports, func(c candidate) bool { return !match(c) })
 		return len(ports) > 0
 	}
 	where := "any RDMA device"
-	if cfg.Device != "" {
-		where = fmt.Sprintf("RDMA device %q", cfg.Device)
-		if !keep(func(c candidate) bool { return c.device.Name == cfg.Device }) {
-			return nil, noSuchDevice(cfg.Device)
+	if o.Device != "" {
+		where = fmt.Sprintf("RDMA device %q", o.Device)
+		if !keep(func(c candidate) bool { return c.device.Name == o.Device }) {
+			return nil, noSuchDevice(o.Device)
 		}
 	}
-	if cfg.DevicePort != 0 && !keep(func(c candidate) bool { return c.number == cfg.DevicePort }) {
-		return nil, fmt.Errorf("there is no port %d on %s: name one from `rdma link` in --device", cfg.DevicePort, where)
+	if o.Port != 0 && !keep(func(c candidate) bool { return c.number == o.Port }) {
+		return nil, fmt.Errorf("there is no port %d on %s: name one from `rdma link` in --device", o.Port, where)
 	}
 	if !slices.ContainsFunc(ports, func(c candidate) bool { return !c.device.IWARP }) {
 		return ports, nil // refused by name later, whatever their addresses
 	}
-	if listen, ok := cfg.ListenAddr(); ok && !keep(func(c candidate) bool { return c.owns(listen, addresses) }) {
-		return nil, absent("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", listen, where)
+	if o.Listen.IsValid() && !keep(func(c candidate) bool { return c.owns(o.Listen, addresses) }) {
+		return nil, absent("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", o.Listen, where)
 	}
-	if cfg.GID.IsValid() && !keep(func(c candidate) bool { return len(c.entriesOf(cfg.GID)) > 0 }) {
-		return nil, absent("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", cfg.GID, where)
+	if o.GID.IsValid() && !keep(func(c candidate) bool { return len(c.entriesOf(o.GID)) > 0 }) {
+		return nil, absent("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", o.GID, where)
 	}
 	return ports, nil
 }
@@ -119,19 +118,18 @@ func (c candidate) entries(match func(netip.Addr) bool) []verbs.GIDEntry {
 }
 
 // supports says whether the kind of port allows the configuration at all.
-func (c candidate) supports(cfg config.Config) error {
-	_, listens := cfg.ListenAddr()
+func (c candidate) supports(o Options) error {
 	switch {
 	case c.device.IWARP:
 		return fmt.Errorf("%s is an iWARP device, which is not supported: choose a RoCE or InfiniBand port with --device", c.device.Name)
-	case c.attr.InfiniBand && cfg.CM == config.RDMACM && (!listens || cfg.Discovers()):
+	case c.attr.InfiniBand && o.RDMACM && (!o.Listen.IsValid() || o.Discovers):
 		return fmt.Errorf("on InfiniBand port %v, --cm rdmacm needs --listen and --peer with addresses of kernel IPoIB, and cannot discover: give those, or use --cm native", c)
 	}
 	return nil
 }
 
-func (c candidate) bind(cfg config.Config, addresses []address) (hca.Binding, error) {
-	if err := c.supports(cfg); err != nil {
+func (c candidate) bind(o Options, addresses []address) (hca.Binding, error) {
+	if err := c.supports(o); err != nil {
 		return hca.Binding{}, err
 	}
 	if !c.attr.Active {
@@ -141,58 +139,58 @@ func (c candidate) bind(cfg config.Config, addresses []address) (hca.Binding, er
 		}
 		return hca.Binding{}, down("RDMA port %v is down (%s): %s", c, c.attr.State, remedy)
 	}
-	gid, err := c.chooseGID(cfg, addresses)
+	gid, err := c.chooseGID(o, addresses)
 	if err != nil {
 		return hca.Binding{}, err
 	}
-	pkey, index, err := c.choosePKey(cfg.PKey)
+	pkey, index, err := c.choosePKey(o.PKey)
 	if err != nil {
 		return hca.Binding{}, err
 	}
 	return hca.Binding{Port: c.number, Attr: c.attr, GID: gid, PKey: pkey, PKeyIndex: uint16(index)}, nil
 }
 
-func (c candidate) chooseGID(cfg config.Config, addresses []address) (verbs.GIDEntry, error) {
-	listen, listens := cfg.ListenAddr()
+func (c candidate) chooseGID(o Options, addresses []address) (verbs.GIDEntry, error) {
+	listen, listens := o.Listen, o.Listen.IsValid()
 	if listens && slices.ContainsFunc(addresses, func(a address) bool { return a.is(listen) && a.tentative }) {
 		return verbs.GIDEntry{}, stillTentative(listen, c)
 	}
 	all := c.entries(netip.Addr.IsValid)
 	switch {
-	case c.attr.InfiniBand && cfg.GID.IsValid():
-		return c.entriesOf(cfg.GID)[0], nil // narrow saw it
+	case c.attr.InfiniBand && o.GID.IsValid():
+		return c.entriesOf(o.GID)[0], nil // narrow saw it
 	case c.attr.InfiniBand:
 		// The architecture puts the port's own GID in row 0; the others are aliases.
 		if i := slices.IndexFunc(all, func(g verbs.GIDEntry) bool { return g.Index == 0 }); i >= 0 {
 			return all[i], nil
 		}
 		return verbs.GIDEntry{}, absent("RDMA port %v has no GID yet: check that a subnet manager is running", c)
-	case cfg.GID.IsValid():
-		entries := c.entriesOf(cfg.GID)
+	case o.GID.IsValid():
+		entries := c.entriesOf(o.GID)
 		if len(entries) > 1 { // a VLAN shares its link-local address with the interface beneath
-			addresses = onSegment(cfg, addresses)
+			addresses = onSegment(o, addresses)
 		}
 		return c.firstReady(entries, addresses,
-			absent("--gid %v is not an address of the network interface of %v: add it, choose another, or name a VLAN with --listen", cfg.GID, c))
-	case cfg.Discovers():
+			absent("--gid %v is not an address of the network interface of %v: add it, choose another, or name a VLAN with --listen", o.GID, c))
+	case o.Discovers:
 		// IPoIB's groups are IPv6 addresses, so their source must be one too.
 		linkLocal := c.entries(func(a netip.Addr) bool { return a.Is6() && a.IsLinkLocalUnicast() })
-		return c.firstReady(linkLocal, onSegment(cfg, addresses),
+		return c.firstReady(linkLocal, onSegment(o, addresses),
 			absent("RDMA port %v has no link-local RoCE v2 GID, which discovery needs: enable IPv6 on its network interface, name a VLAN with --listen, or use --peer", c))
 	case listens:
-		return c.firstReady(c.entriesOf(listen), onSegment(cfg, addresses),
+		return c.firstReady(c.entriesOf(listen), onSegment(o, addresses),
 			absent("RDMA port %v has no RoCE v2 GID for --listen %v: check `ibv_devinfo -v`; RoCE v1 is not supported", c, listen))
 	default:
 		routable := c.entries(func(a netip.Addr) bool { return !a.IsLinkLocalUnicast() })
-		return c.firstReady(append(routable, all...), onSegment(cfg, addresses),
+		return c.firstReady(append(routable, all...), onSegment(o, addresses),
 			absent("RDMA port %v has no RoCE v2 GID: give its network interface an IP address, or name a VLAN with --listen", c))
 	}
 }
 
 // onSegment keeps the addresses of the interface that has --listen, or without that, those on no VLAN.
 // A port lists its VLANs' GIDs too, and one that is ready sooner must not draw the node there.
-func onSegment(cfg config.Config, addresses []address) []address {
-	listen, listens := cfg.ListenAddr()
+func onSegment(o Options, addresses []address) []address {
+	listen, listens := o.Listen, o.Listen.IsValid()
 	named := map[int]bool{}
 	for _, a := range addresses {
 		if a.is(listen) {

@@ -8,14 +8,13 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"ipoibd/internal/config"
 	"ipoibd/verbs"
 )
 
 var ip = netip.MustParseAddr
 
 type world struct {
-	config.Config
+	Options
 	ports     []candidate
 	addresses []address
 }
@@ -26,7 +25,7 @@ func newWorld() *world {
 		return verbs.GIDEntry{GID: verbs.GIDFromAddr(ip(addr)), Index: index, RoCEv2: v2, Ifindex: ifindex}
 	}
 	return &world{
-		Config: config.Default(),
+		Options: Options{PKey: 0xffff, Discovers: true, RDMACM: true},
 		ports: []candidate{
 			{device: verbs.DeviceAttr{Name: "roce0"}, number: 1, attr: verbs.PortAttr{State: "PORT_DOWN"}},
 			{device: verbs.DeviceAttr{Name: "roce0"}, number: 2, attr: verbs.PortAttr{Active: true}, pkeys: []verbs.PKey{0xffff}, gids: []verbs.GIDEntry{
@@ -46,9 +45,9 @@ func newWorld() *world {
 	}
 }
 
-func (w *world) listen(addr string) { w.Listen = netip.AddrPortFrom(ip(addr), config.DefaultPort) }
-func (w *world) static()            { w.Peers = []config.Peer{{}} }
-func (w *world) native()            { w.Device, w.CM = "ib0", config.Native }
+func (w *world) listen(addr string) { w.Listen = ip(addr) }
+func (w *world) static()            { w.Discovers = false }
+func (w *world) native()            { w.Device, w.RDMACM = "ib0", false }
 
 // twin gives the VLAN the link-local address of the interface beneath, as the kernel does.
 func (w *world) twin() {
@@ -65,7 +64,6 @@ func TestChoose(t *testing.T) {
 		"static":                {(*world).static, "roce0:2 gid 5 pkey 0", nil},
 		"listen":                {func(w *world) { w.static(); w.listen("2001:db8::1") }, "roce0:2 gid 9 pkey 0", nil},
 		"listen with a zone":    {func(w *world) { w.static(); w.listen("fe80::2%vlan") }, "roce0:2 gid 7 pkey 0", nil},
-		"listen on any":         {func(w *world) { w.listen("0.0.0.0") }, "roce0:2 gid 3 pkey 0", nil},
 		"discovery on a VLAN":   {func(w *world) { w.listen("2001:db8::1") }, "roce0:2 gid 7 pkey 0", nil},
 		"gid":                   {func(w *world) { w.GID = ip("192.0.2.1") }, "roce0:2 gid 5 pkey 0", nil},
 		"overlay P_Key on RoCE": {func(w *world) { w.PKey = 0x8001 }, "roce0:2 gid 3 pkey 0=8001", nil},
@@ -85,9 +83,9 @@ func TestChoose(t *testing.T) {
 		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
 		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
 		"iWARP":                {func(w *world) { w.Device, w.ports[2].device.IWARP = "ib0", true }, "iWARP", nil},
-		"no such port":         {func(w *world) { w.Device, w.DevicePort = "roce0", 3 }, "no port 3", nil},
+		"no such port":         {func(w *world) { w.Device, w.Port = "roce0", 3 }, "no port 3", nil},
 		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, ErrAbsent},
-		"down":                 {func(w *world) { w.Device, w.DevicePort = "roce0", 1 }, "PORT_DOWN", ErrDown},
+		"down":                 {func(w *world) { w.Device, w.Port = "roce0", 1 }, "PORT_DOWN", ErrDown},
 		"foreign listen":       {func(w *world) { w.listen("198.51.100.1") }, "--listen 198.51.100.1", ErrAbsent},
 		"listen elsewhere":     {func(w *world) { w.Device = "ib0"; w.listen("192.0.2.1") }, `device "ib0"`, ErrAbsent},
 		"no such GID":          {func(w *world) { w.GID = ip("fe80::77") }, "--gid fe80::77", ErrAbsent},
@@ -99,7 +97,7 @@ func TestChoose(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld()
 			test.change(w)
-			port, b, err := choose(w.Config, w.ports, w.addresses)
+			port, b, err := choose(w.Options, w.ports, w.addresses)
 			got := fmt.Sprintf("%v gid %d pkey %d=%x", port, b.GID.Index, b.PKeyIndex, b.PKey)
 			if err != nil {
 				got = err.Error()

@@ -12,16 +12,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/rdmacm"
 	"ipoibd/verbs"
 )
 
-// Open opens the port that cfg asks for: that of --device, else the one that owns --listen or
+// Open opens the port that o asks for: that of --device, else the one that owns --listen or
 // --gid, else the first active one. Errors that may heal match ErrAbsent or ErrDown.
-func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
-	infos, err := listDevices(cfg.Device)
+func Open(o Options) (hca.Device, hca.Binding, error) {
+	infos, err := listDevices(o.Device)
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
@@ -49,18 +48,18 @@ func Open(cfg config.Config) (hca.Device, hca.Binding, error) {
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
-	chosen, binding, err := choose(cfg, ports, addresses)
+	chosen, binding, err := choose(o, ports, addresses)
 	if err != nil && unusable != nil {
 		err = fmt.Errorf("%w (also, %v)", err, unusable.Error())
 	}
-	if err == nil && cfg.CM == config.RDMACM {
+	if err == nil && o.RDMACM {
 		err = checkRDMACM()
 	}
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
 	if chosen.device.SoftRoCE {
-		if err := tendSoftRoCE(chosen.device.Name, cfg.RepairRXE, closeAll); err != nil {
+		if err := tendSoftRoCE(chosen.device.Name, o.RepairRXE, closeAll); err != nil {
 			return nil, hca.Binding{}, err
 		}
 	}

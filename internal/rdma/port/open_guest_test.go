@@ -12,26 +12,27 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 
-func open(t *testing.T, cfg config.Config) (dev hca.Device, binding hca.Binding) {
+var defaults = port.Options{PKey: 0xffff, Discovers: true, RDMACM: true, RepairRXE: true}
+
+func open(t *testing.T, opts port.Options) (dev hca.Device, binding hca.Binding) {
 	t.Helper()
 	rxetest.Eventually(t, func() (err error) {
-		dev, binding, err = port.Open(cfg)
+		dev, binding, err = port.Open(opts)
 		return err
 	})
 	t.Cleanup(func() { rxetest.OK(t, dev.Close()) })
 	return dev, binding
 }
 
-func refused(t *testing.T, cfg config.Config, want string, class error) {
+func refused(t *testing.T, opts port.Options, want string, class error) {
 	t.Helper()
-	_, _, err := port.Open(cfg)
+	_, _, err := port.Open(opts)
 	if err == nil || !strings.Contains(err.Error(), want) || class != nil && !errors.Is(err, class) {
 		t.Errorf("got %v, want %q (%v)", err, want, class)
 	}
@@ -40,30 +41,30 @@ func refused(t *testing.T, cfg config.Config, want string, class error) {
 // This comes first, before anything has loaded the module.
 func TestModuleMissing(t *testing.T) {
 	const helper = "/proc/sys/kernel/modprobe"
-	native := config.Default()
-	native.CM = config.Native
+	native := defaults
+	native.RDMACM = false
 	open(t, native)
 	modprobe := rxetest.Must(os.ReadFile(helper))
 	rxetest.OK(t, os.WriteFile(helper, []byte("/bin/false\n"), 0))
-	refused(t, config.Default(), "modprobe rdma_ucm", nil)
+	refused(t, defaults, "modprobe rdma_ucm", nil)
 	rxetest.OK(t, os.WriteFile(helper, modprobe, 0))
 	rxetest.Run(t, "modprobe rdma_ucm")
-	open(t, config.Default())
+	open(t, defaults)
 }
 
 func TestBindingFollowsThePort(t *testing.T) {
 	rxetest.NoLeaks(t, false)
-	cfg := config.Default()
-	cfg.PKey = 0x8001
-	dev, discovering := open(t, cfg)
-	if !discovering.GID.GID.Addr().IsLinkLocalUnicast() || discovering.PKey != cfg.PKey {
+	opts := defaults
+	opts.PKey = 0x8001
+	dev, discovering := open(t, opts)
+	if !discovering.GID.GID.Addr().IsLinkLocalUnicast() || discovering.PKey != opts.PKey {
 		t.Errorf("got %+v", discovering)
 	}
 
-	cfg.Discovery, cfg.Listen = config.Off, netip.MustParseAddrPort("203.0.113.1:4755")
-	refused(t, cfg, "--listen 203.0.113.1", port.ErrAbsent)
+	opts.Discovers, opts.Listen = false, netip.MustParseAddr("203.0.113.1")
+	refused(t, opts, "--listen 203.0.113.1", port.ErrAbsent)
 	rxetest.Run(t, "ip address add 203.0.113.1/24 dev eth0")
-	_, static := open(t, cfg)
+	_, static := open(t, opts)
 	rxetest.OK(t, static.Check(dev))
 	rxetest.Run(t, "ip address del 203.0.113.1/24 dev eth0")
 	rxetest.Eventually(t, func() error {
@@ -78,16 +79,16 @@ func TestBindingFollowsThePort(t *testing.T) {
 	if err := discovering.Check(dev); !errors.Is(err, port.ErrDown) {
 		t.Errorf("got %v", err)
 	}
-	refused(t, config.Default(), "rxe0:1 is down", port.ErrDown)
+	refused(t, defaults, "rxe0:1 is down", port.ErrDown)
 }
 
 func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
 	rxetest.Run(t, "modprobe 8021q && ip link add link eth0 name eth0.100 up type vlan id 100 && "+
 		"ip address add 203.0.113.1/24 dev eth0.100")
 	defer rxetest.Run(t, "ip link delete eth0.100")
-	cfg := config.Default()
-	cfg.Discovery, cfg.Listen = config.Off, netip.MustParseAddrPort("203.0.113.1:4755")
-	dev, binding := open(t, cfg)
+	opts := defaults
+	opts.Discovers, opts.Listen = false, netip.MustParseAddr("203.0.113.1")
+	dev, binding := open(t, opts)
 	rxetest.Run(t, "ip link set eth0 down")
 	if err := binding.Check(dev); !errors.Is(err, port.ErrDown) {
 		t.Errorf("got %v", err)
@@ -95,7 +96,7 @@ func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
 	rxetest.OK(t, dev.Close())
 	rxetest.Run(t, "ip link set eth0 up")
 	rxetest.Eventually(t, func() error {
-		_, _, err := port.Open(cfg)
+		_, _, err := port.Open(opts)
 		if err == nil {
 			t.Fatal("the device was not made anew")
 		}
@@ -104,11 +105,11 @@ func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
 		}
 		return err
 	})
-	open(t, cfg)
+	open(t, opts)
 }
 
 func TestNoPermission(t *testing.T) {
-	open(t, config.Default())
+	open(t, defaults)
 	for _, node := range []string{"/dev/infiniband/uverbs0", "/dev/infiniband/rdma_cm"} {
 		rxetest.Run(t, "chmod 0 "+node)
 		done := make(chan struct{})
@@ -119,7 +120,7 @@ func TestNoPermission(t *testing.T) {
 			if err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0]); err != nil {
 				t.Error(err)
 			}
-			refused(t, config.Default(), node, unix.EACCES)
+			refused(t, defaults, node, unix.EACCES)
 		}()
 		<-done
 		rxetest.Run(t, "chmod 666 "+node)
@@ -127,9 +128,9 @@ func TestNoPermission(t *testing.T) {
 }
 
 func TestRemovalIsAnEvent(t *testing.T) {
-	cfg := config.Default()
-	cfg.CM = config.Native
-	dev, binding := open(t, cfg)
+	opts := defaults
+	opts.RDMACM = false
+	dev, binding := open(t, opts)
 	cq := rxetest.Must(dev.CreateCQ(8, rxetest.Must(dev.CreateChannel())))
 	rxetest.Must(dev.Allocate(4096))
 	rxetest.Must(dev.CreateQP(hca.QPConfig{
@@ -150,9 +151,9 @@ func TestRemovalIsAnEvent(t *testing.T) {
 	if err := binding.Check(dev); !errors.Is(err, port.ErrAbsent) {
 		t.Errorf("got %v", err)
 	}
-	refused(t, cfg, "no RDMA device", port.ErrAbsent)
+	refused(t, opts, "no RDMA device", port.ErrAbsent)
 	rxetest.OK(t, dev.Close())
 	rxetest.OK(t, <-deleted)
 	rxetest.Run(t, "rdma link add rxe0 type rxe netdev eth0")
-	open(t, cfg)
+	open(t, opts)
 }

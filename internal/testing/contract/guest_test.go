@@ -28,7 +28,7 @@ func TestSoftRoCE(t *testing.T) {
 		t.Helper()
 		cfg := config.Default()
 		cfg.CM, cfg.GID = config.Native, gid
-		dev, binding, err := port.Open(cfg)
+		dev, binding, err := port.Open(cfg.Port())
 		r := &rig{T: t, binding: binding, is: is, timed: true, pass: time.Sleep, cut: misdirectAcknowledgements}
 		r.dev = keep(r, dev, err)
 		return r

@@ -1,0 +1,25 @@
+package kernelcm
+
+import (
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/report/stats"
+)
+
+// Options describe a signaller.
+type Options struct {
+	Device  string // requests that arrive on another device or port are refused
+	Binding hca.Binding
+	Listen  netip.AddrPort // an invalid Addr means any
+
+	Discovers bool // neighbours know this node by the binding's GID, so it listens there too
+	PinnedGID bool // the operator chose that GID, so dials start from it
+
+	Backlog      int           // most requests that wait in the kernel
+	DialTimeout  time.Duration // bounds the resolving of an address and of a route
+	TrafficClass uint8         // zero: the port's default
+	AckTimeout   uint8         // 4.096 µs × 2^n
+	Stats        *stats.Set
+}

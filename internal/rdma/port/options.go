@@ -1,0 +1,20 @@
+package port
+
+import (
+	"net/netip"
+
+	"ipoibd/verbs"
+)
+
+// Options say which port to use, and for what. Errors name them by their flags.
+type Options struct {
+	Device string     // empty: any
+	Port   uint8      // zero: any
+	Listen netip.Addr // an address of a network interface on the port, not mapped; invalid: any
+	GID    netip.Addr // invalid: whichever suits the rest
+	PKey   verbs.PKey
+
+	Discovers bool // the node uses ARP, ND and multicast
+	RDMACM    bool // the kernel's connection manager makes the connections
+	RepairRXE bool // Open may delete a SoftRoCE device that no longer works, and make it anew
+}
