@@ -21,10 +21,7 @@ const (
 	packetAt = recordAt + packet.OffloadLen
 )
 
-const (
-	icmpPerSecond, icmpBurst = 100, 50
-	minIPv6MTU               = 1280
-)
+const icmpPerSecond, icmpBurst = 100, 50
 
 // hop is how a next hop or a group is reached.
 type hop struct {
@@ -146,14 +143,14 @@ func (w *Worker) finish(to carrier, mtu int, out *outgoing) {
 	length := out.offload.WireLen(out.bytes)
 	// IPv6 expects every link to carry 1280 bytes, by fragmenting of its own if it must.
 	ipv6 := out.header.Destination.Is6()
-	if length > mtu && out.header.DontFragment && (!ipv6 || length > minIPv6MTU) {
+	if length > mtu && out.header.DontFragment && (!ipv6 || length > packet.MinIPv6MTU) {
 		if to.conn == nil && to.peer == nil {
 			w.dropTx(stats.DropMulticastTooBig)
 		} else {
 			w.dropTx(stats.DropTooBig)
 		}
 		if ipv6 {
-			mtu = max(mtu, minIPv6MTU)
+			mtu = max(mtu, packet.MinIPv6MTU)
 		}
 		w.tellTooBig(out.bytes, mtu)
 		return

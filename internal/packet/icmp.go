@@ -6,7 +6,7 @@ import (
 )
 
 // MaxErrorLen is the room that TooBig and Unreachable need: IPv6's minimum MTU (RFC 4443 §2.4).
-const MaxErrorLen = 1280
+const MaxErrorLen = MinIPv6MTU
 
 const (
 	maxErrorLenIPv4 = 576 // RFC 1812 §4.3.2.3

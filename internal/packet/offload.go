@@ -124,19 +124,6 @@ func (o Offload) WireLen(pkt []byte) int {
 	return min(len(pkt), headers+int(o.SegmentSize))
 }
 
-// Segments returns the number of IP packets that pkt becomes.
-func (o Offload) Segments(pkt []byte) int {
-	if !o.Segmented() {
-		return 1
-	}
-	headers, ok := o.tcpHeaderEnd(pkt)
-	if !ok {
-		return 1
-	}
-	size := int(o.SegmentSize)
-	return max(1, (len(pkt)-headers+size-1)/size)
-}
-
 // FinishChecksum completes a partial checksum in place, and does nothing if there is none.
 // It fails if the offsets lie outside pkt.
 func FinishChecksum(o Offload, pkt []byte) bool {

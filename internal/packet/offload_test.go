@@ -118,7 +118,7 @@ func FuzzOffload(f *testing.F) {
 	add(offloaded(source6, dest6, 50, 16))
 	f.Fuzz(func(t *testing.T, header, pkt []byte) {
 		o := ParseOffload(header)
-		wireLen, segments := o.WireLen(pkt), o.Segments(pkt)
+		wireLen, segments := o.WireLen(pkt), segmentCount(o, pkt)
 		finished := FinishChecksum(o, slices.Clone(pkt))
 		var s Splitter
 		started := s.Segment(o, pkt)
@@ -141,4 +141,17 @@ func FuzzOffload(f *testing.F) {
 			t.Fatalf("%+v is valid but unusable", safe)
 		}
 	})
+}
+
+// segmentCount returns the number of IP packets that pkt becomes.
+func segmentCount(o Offload, pkt []byte) int {
+	if !o.Segmented() {
+		return 1
+	}
+	headers, ok := o.tcpHeaderEnd(pkt)
+	if !ok {
+		return 1
+	}
+	size := int(o.SegmentSize)
+	return max(1, (len(pkt)-headers+size-1)/size)
 }

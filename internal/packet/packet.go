@@ -9,6 +9,9 @@ import (
 
 var be = binary.BigEndian
 
+// MinIPv6MTU is the least that a link must carry for IPv6 (RFC 8200 §5).
+const MinIPv6MTU = 1280
+
 // IP protocol numbers, which IPv6 also uses for its extension headers.
 const (
 	protoHopByHop    = 0

@@ -38,7 +38,7 @@ func TestSegmentsEqualPacketsBuiltOneByOne(t *testing.T) {
 			t.Fatalf("case %d was refused", i)
 		}
 		pieces := drain(&s, o.WireLen(pkt))
-		if len(pieces) != max(1, (length+size-1)/size) || len(pieces) != o.Segments(pkt) || len(pieces[0]) != o.WireLen(pkt) {
+		if len(pieces) != max(1, (length+size-1)/size) || len(pieces) != segmentCount(o, pkt) || len(pieces[0]) != o.WireLen(pkt) {
 			t.Fatalf("case %d: %d bytes in segments of %d made %d", i, length, size, len(pieces))
 		}
 		for n, got := range pieces {
