@@ -1,4 +1,4 @@
-// Package deadline works with times of which the zero value means never.
+// Package deadline works with times of which the zero value means never, and keeps timers in order.
 package deadline
 
 import "time"

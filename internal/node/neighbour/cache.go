@@ -1,10 +1,11 @@
 package neighbour
 
 import (
-	"container/heap"
 	"container/list"
 	"net/netip"
 	"time"
+
+	"ipoibd/internal/deadline"
 )
 
 // phase is what an entry's timer is waiting for.
@@ -22,14 +23,13 @@ type entry struct {
 	source    netip.Addr // the hint given to Resolve
 
 	phase  phase
-	due    time.Time
-	waited time.Duration // in this round of askingGroup, by the time that due comes
+	timer  deadline.Timer[*entry]
+	waited time.Duration // in this round of askingGroup, by the time that timer is due
 
 	asked, confirmed, lastUsed time.Time
 
-	heapIndex int
-	list      *list.List
-	element   *list.Element
+	list    *list.List
+	element *list.Element
 }
 
 func (e *entry) known() bool { return e.neighbour != Neighbour{} }
@@ -53,16 +53,16 @@ func oldest(l *list.List) *entry {
 
 // add makes an entry, for which there must be room. The caller sets its timer.
 func (t *Table) add(now time.Time, ip netip.Addr, l *list.List) *entry {
-	e := &entry{ip: ip, due: now, lastUsed: now}
+	e := &entry{ip: ip, lastUsed: now}
 	t.entries[ip] = e
-	heap.Push(&t.timers, e)
+	t.schedule(e, now)
 	e.moveTo(l)
 	return e
 }
 
 func (t *Table) remove(e *entry) {
 	delete(t.entries, e.ip)
-	heap.Remove(&t.timers, e.heapIndex)
+	t.timers.Stop(&e.timer)
 	e.list.Remove(e.element)
 }
 
@@ -77,10 +77,7 @@ func (t *Table) markUsed(now time.Time, e *entry) {
 	e.moveTo(&t.used)
 }
 
-func (t *Table) schedule(e *entry, due time.Time) {
-	e.due = due
-	heap.Fix(&t.timers, e.heapIndex)
-}
+func (t *Table) schedule(e *entry, due time.Time) { t.timers.Set(&e.timer, e, due, 0) }
 
 // makeSpareRoom makes room for one entry, if it can do so at no cost to traffic.
 // This is all that other nodes' requests can do to the cache.
@@ -109,32 +106,4 @@ func (t *Table) makeRoom(now time.Time) {
 	default:
 		t.lose(oldest(&t.used), false)
 	}
-}
-
-// timerHeap orders entries by their timers, for package heap.
-type timerHeap []*entry
-
-func (h *timerHeap) Len() int { return len(*h) }
-
-func (h *timerHeap) Less(i, j int) bool { return (*h)[i].due.Before((*h)[j].due) }
-
-func (h *timerHeap) Swap(i, j int) {
-	s := *h
-	s[i], s[j] = s[j], s[i]
-	s[i].heapIndex, s[j].heapIndex = i, j
-}
-
-func (h *timerHeap) Push(x any) {
-	e, _ := x.(*entry)
-	e.heapIndex = len(*h)
-	*h = append(*h, e)
-}
-
-func (h *timerHeap) Pop() any {
-	s := *h
-	last := len(s) - 1
-	e := s[last]
-	s[last] = nil
-	*h = s[:last]
-	return e
 }

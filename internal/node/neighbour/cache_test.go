@@ -18,9 +18,9 @@ func (n *node) requestedBy(host byte) {
 // checkBooks checks that the Table is within its bound and agrees with what it told its Link.
 func (n *node) checkBooks() {
 	n.rig.Helper()
-	if n.Len() > n.cfg.Limit || n.Len() != len(n.timers) || n.Len() != n.spare.Len()+n.pending.Len()+n.used.Len() ||
+	if n.Len() > n.cfg.Limit || n.Len() != n.timers.Len() || n.Len() != n.spare.Len()+n.pending.Len()+n.used.Len() ||
 		n.Len() != len(n.known)+len(n.waiting) || n.pending.Len() != len(n.waiting) {
-		n.rig.Fatalf("%d entries with %d timers, but %v known and %v waiting", n.Len(), len(n.timers), n.known, n.waiting)
+		n.rig.Fatalf("%d entries with %d timers, but %v known and %v waiting", n.Len(), n.timers.Len(), n.known, n.waiting)
 	}
 	for ip, told := range n.known {
 		if e := n.entries[ip]; e == nil || e.neighbour != told {

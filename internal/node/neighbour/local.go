@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 )
@@ -73,7 +74,7 @@ func (t *Table) announceDue(now time.Time) {
 			t.announce(prefix.Addr())
 		}
 		if a.announcements > 0 {
-			t.nextAnnounce = earlier(t.nextAnnounce, a.due)
+			t.nextAnnounce = deadline.Earliest(t.nextAnnounce, a.due)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
@@ -92,7 +93,7 @@ type Table struct {
 	router       bool
 
 	entries map[netip.Addr]*entry
-	timers  timerHeap // every entry
+	timers  deadline.Heap[*entry] // every entry
 	// Each entry is also in one of these lists, with the least recently used in front.
 	spare, pending, used list.List
 }
@@ -109,29 +110,16 @@ func New(cfg Config, link Link) *Table {
 func (t *Table) Len() int { return len(t.entries) }
 
 // Deadline returns when Tick is next needed, or the zero time for never.
-func (t *Table) Deadline() time.Time {
-	if len(t.timers) == 0 {
-		return t.nextAnnounce
-	}
-	return earlier(t.nextAnnounce, t.timers[0].due)
-}
+func (t *Table) Deadline() time.Time { return deadline.Earliest(t.nextAnnounce, t.timers.Next()) }
 
 // Tick does what is due.
 func (t *Table) Tick(now time.Time) {
-	if !t.nextAnnounce.IsZero() && !t.nextAnnounce.After(now) {
+	if deadline.Due(t.nextAnnounce, now) {
 		t.announceDue(now)
 	}
-	for len(t.timers) > 0 && !t.timers[0].due.After(now) {
-		t.expire(now, t.timers[0])
+	for e := range t.timers.Due(now) {
+		t.expire(now, e)
 	}
-}
-
-// earlier returns the first of two deadlines, of which a may be the zero time for never.
-func earlier(a, b time.Time) time.Time {
-	if a.IsZero() || b.Before(a) {
-		return b
-	}
-	return a
 }
 
 // isHost reports whether ip can be the address of one interface on a link.

@@ -136,7 +136,7 @@ func (t *Table) update(now time.Time, e *entry, n Neighbour, answer bool) {
 // They cannot simply follow: several nodes may share a GID, and one address may have moved.
 func (t *Table) suspectAll(now time.Time, old Neighbour) {
 	var suspects []netip.Addr // gathered first, since revalidation reorders the heap
-	for _, e := range t.timers {
+	for e := range t.timers.All() {
 		if e.neighbour == old {
 			suspects = append(suspects, e.ip)
 		}

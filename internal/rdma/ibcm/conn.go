@@ -3,6 +3,7 @@ package ibcm
 import (
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
@@ -53,9 +54,9 @@ type conn struct {
 	last                    message
 	interval                time.Duration
 	maxResends, resendsLeft uint8
-	extended                bool      // an MRA has put off the next resend of last
-	deadline                time.Time // of the next resend, or of timewait
-	heapIndex               int       // -1 while no resend is due
+	extended                bool // an MRA has put off the next resend of last
+	resendTimer             deadline.Timer[*conn]
+	timewaitEnd             time.Time
 }
 
 // endpoint is what one side announced. The remote one is zero until its REQ or REP arrives.
@@ -117,7 +118,7 @@ func (m *CM) newConn(path subnet.Path) *conn {
 		m.lastCommID++
 	}
 	c := &conn{
-		id: m.lastID, path: path, heapIndex: -1,
+		id: m.lastID, path: path,
 		local: endpoint{commID: m.lastCommID, guid: m.cfg.NodeGUID, psn: verbs.PSN(m.cfg.Rand.Uint32N(1 << 24))},
 	}
 	m.byID[c.id], m.byCommID[c.local.commID] = c, c

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/signalling"
@@ -73,8 +74,8 @@ type CM struct {
 	byCommID  map[commID]*conn        // until the end of timewait
 	byRequest map[requestKey]*conn    // accepting ends, until the end of timewait
 	byQP      map[qpKey]*conn         // until the start of timewait
-	resends   resendHeap
-	timewait  []*conn // oldest first
+	resends   deadline.Heap[*conn]    // the connections that wait for an answer
+	timewait  []*conn                 // oldest first
 	events    []signalling.Event
 }
 
@@ -128,10 +129,8 @@ func (m *CM) Deadline() time.Time {
 		return time.Time{}
 	case m.unread || len(m.events) > 0:
 		return m.now
-	case len(m.resends) > 0:
-		return m.resends[0].deadline
 	default:
-		return time.Time{}
+		return m.resends.Next()
 	}
 }
 

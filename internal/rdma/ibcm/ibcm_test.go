@@ -57,7 +57,7 @@ func (n *node) checkEmpty(t *testing.T, now time.Time) {
 	if events := n.drain(t, now.Add(time.Minute)); len(events) > 0 {
 		t.Errorf("events after Release: %+v", events)
 	}
-	left := []int{len(n.byID), len(n.byCommID), len(n.byRequest), len(n.byQP), len(n.resends), len(n.timewait)}
+	left := []int{len(n.byID), len(n.byCommID), len(n.byRequest), len(n.byQP), n.resends.Len(), len(n.timewait)}
 	if slices.Max(left) > 0 || !n.Deadline().IsZero() {
 		t.Errorf("left over: %v, deadline %v", left, n.Deadline())
 	}

@@ -1,7 +1,6 @@
 package ibcm
 
 import (
-	"container/heap"
 	"time"
 
 	"ipoibd/internal/rdma/signalling"
@@ -24,39 +23,6 @@ const (
 	maxTimewait = 4096
 )
 
-// resendHeap orders the connections that wait for an answer by deadline, then by age.
-type resendHeap []*conn
-
-func (h *resendHeap) Len() int { return len(*h) }
-
-func (h *resendHeap) Less(i, j int) bool {
-	a, b := (*h)[i], (*h)[j]
-	if order := a.deadline.Compare(b.deadline); order != 0 {
-		return order < 0
-	}
-	return a.id < b.id
-}
-
-func (h *resendHeap) Swap(i, j int) {
-	s := *h
-	s[i], s[j] = s[j], s[i]
-	s[i].heapIndex, s[j].heapIndex = i, j
-}
-
-func (h *resendHeap) Push(x any) {
-	c, _ := x.(*conn)
-	c.heapIndex = len(*h)
-	*h = append(*h, c)
-}
-
-func (h *resendHeap) Pop() any {
-	s, last := *h, len(*h)-1
-	c := s[last]
-	s[last], c.heapIndex = nil, -1
-	*h = s[:last]
-	return c
-}
-
 // ask sends a message that needs an answer, moves c to next, and resends until it leaves
 // that state. After an error c is in the state that it was in.
 func (m *CM) ask(c *conn, msg message, next state) error {
@@ -68,17 +34,12 @@ func (m *CM) ask(c *conn, msg message, next state) error {
 	return nil
 }
 
+// resendAfter sets c's timer. Of those that are due together, the oldest connection goes first.
 func (m *CM) resendAfter(c *conn, wait time.Duration) {
-	m.stopResending(c)
-	c.deadline = m.now.Add(wait)
-	heap.Push(&m.resends, c)
+	m.resends.Set(&c.resendTimer, c, m.now.Add(wait), uint64(c.id))
 }
 
-func (m *CM) stopResending(c *conn) {
-	if c.heapIndex >= 0 {
-		heap.Remove(&m.resends, c.heapIndex)
-	}
-}
+func (m *CM) stopResending(c *conn) { m.resends.Stop(&c.resendTimer) }
 
 func (m *CM) resend(c *conn) {
 	m.cfg.Stats.Count(stats.EventCMResend)
@@ -86,8 +47,8 @@ func (m *CM) resend(c *conn) {
 }
 
 func (m *CM) resendDue() {
-	for len(m.resends) > 0 && !m.resends[0].deadline.After(m.now) {
-		switch c := m.resends[0]; {
+	for c := range m.resends.Due(m.now) {
+		switch {
 		case c.resendsLeft > 0:
 			c.resendsLeft--
 			m.resend(c)
@@ -114,12 +75,12 @@ func (m *CM) enterTimewait(c *conn) {
 	if len(m.timewait) == maxTimewait {
 		m.forgetOldest()
 	}
-	c.state, c.deadline = timewait, m.now.Add(2*timeout(m.cfg.ResponseTimeout).duration())
+	c.state, c.timewaitEnd = timewait, m.now.Add(2*timeout(m.cfg.ResponseTimeout).duration())
 	m.timewait = append(m.timewait, c)
 }
 
 func (m *CM) expireTimewait() {
-	for len(m.timewait) > 0 && !m.timewait[0].deadline.After(m.now) {
+	for len(m.timewait) > 0 && !m.timewait[0].timewaitEnd.After(m.now) {
 		m.forgetOldest()
 	}
 }

@@ -43,12 +43,11 @@ type RejectReason uint16
 
 // The reasons that are told apart.
 const (
-	RejectNoQP        RejectReason = 1
-	RejectNoResources RejectReason = 3
-	RejectTimeout     RejectReason = 4
-	RejectNoListener  RejectReason = 8
-	RejectStale       RejectReason = 10
-	RejectConsumer    RejectReason = 28
+	RejectNoQP       RejectReason = 1
+	RejectTimeout    RejectReason = 4
+	RejectNoListener RejectReason = 8
+	RejectStale      RejectReason = 10
+	RejectConsumer   RejectReason = 28
 )
 
 // EventType is what happened.
