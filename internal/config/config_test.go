@@ -325,7 +325,7 @@ func TestPortOptions(t *testing.T) {
 			Device: "ib0", Port: 2, GID: addr("fe80::9"), PKey: 0x8001, Discovers: true, RepairRXE: true,
 		},
 	} {
-		if c, err := source(t, flags).Load(); err != nil || c.Port() != want {
+		if c, err := source(t, flags).Load(); err != nil || !reflect.DeepEqual(c.Port(), want) {
 			t.Errorf("%s: got %+v, %v", flags, c.Port(), err)
 		}
 	}

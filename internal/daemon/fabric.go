@@ -65,16 +65,16 @@ func (d *daemon) tendFabric(now time.Time) (next time.Time) {
 func (d *daemon) openHomePort() (*rdmaPort, error) {
 	f := &d.fabric
 	if f.homeDevice == "" {
-		return f.open(d.config, &d.stats)
+		return f.open(d.config, &d.stats, d.wake.ring)
 	}
 	home := d.config
 	home.Device, home.DevicePort = f.homeDevice, f.homePort
-	p, err := f.open(home, &d.stats)
+	p, err := f.open(home, &d.stats, d.wake.ring)
 	if !errors.Is(err, hca.ErrAbsent) || d.config.Device != "" {
 		return p, err
 	}
 	if _, listens := d.config.ListenAddr(); listens || d.config.GID.IsValid() {
-		return f.open(d.config, &d.stats)
+		return f.open(d.config, &d.stats, d.wake.ring)
 	}
 	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)
 }
@@ -90,7 +90,7 @@ func (d *daemon) openNode(now time.Time) error {
 		queues = append(queues, q)
 	}
 	f := &d.fabric
-	f.port, p.wake = p, d.wake.ring
+	f.port = p
 	f.node, err = node.New(now, d.config, node.Parts{
 		Device:            p.device,
 		Binding:           p.binding,

@@ -20,8 +20,8 @@ import (
 	"ipoibd/verbs"
 )
 
-// portOpener is openPort, or a fake fabric in tests.
-type portOpener func(config.Config, *stats.Set) (*rdmaPort, error)
+// portOpener is openPort, or a fake fabric in tests. Calling wake asks for a step of the node.
+type portOpener func(cfg config.Config, counters *stats.Set, wake func()) (*rdmaPort, error)
 
 // rdmaPort is one opening of the RDMA port, with the services that a node needs beside it.
 type rdmaPort struct {
@@ -32,7 +32,6 @@ type rdmaPort struct {
 	listen func(udQPN verbs.QPN) (signalling.Signaller, error)
 	fds    []int       // the node has work when one of them turns readable
 	owned  []io.Closer // in order of opening
-	wake   func()      // asks for a step of the node; set before the first
 }
 
 func newRDMAPort(device hca.Device, binding hca.Binding) *rdmaPort {
@@ -46,8 +45,10 @@ func (p *rdmaPort) close() (err error) {
 	return err
 }
 
-func openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
-	device, binding, err := port.Open(cfg.Port())
+func openPort(cfg config.Config, counters *stats.Set, wake func()) (*rdmaPort, error) {
+	options := cfg.Port()
+	options.Wake = wake
+	device, binding, err := port.Open(options)
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +64,7 @@ func openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
 	case binding.Attr.InfiniBand:
 		err = p.openSA(cfg, counters)
 	default:
-		err = p.openRoCE(cfg)
+		err = p.openRoCE(cfg, wake)
 	}
 	if err != nil {
 		_ = p.close() // the first error is the one to report
@@ -128,13 +129,13 @@ func (p *rdmaPort) openSA(cfg config.Config, counters *stats.Set) error {
 	return nil
 }
 
-func (p *rdmaPort) openRoCE(cfg config.Config) error {
+func (p *rdmaPort) openRoCE(cfg config.Config, wake func()) error {
 	groups, err := roce.OpenIPGroups(p.binding.GID.Ifindex)
 	if err != nil {
 		return err
 	}
 	paths := roce.New(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
-	p.subnet = roce.WithLookups(paths, p.lookUp, func() { p.wake() })
+	p.subnet = roce.WithLookups(paths, p.lookUp, wake)
 	p.owned = append(p.owned, groups, p.subnet)
 	return nil
 }

@@ -106,7 +106,7 @@ func startPair(t *testing.T) (near, far *rig) {
 	return near.start(), far.start()
 }
 
-func (r *rig) openPort(cfg config.Config, counters *stats.Set) (*rdmaPort, error) {
+func (r *rig) openPort(cfg config.Config, counters *stats.Set, _ func()) (*rdmaPort, error) {
 	adapter, absent := r.adapter, r.absent.Load()
 	if absent && r.spare != nil && cfg.Device == "" {
 		adapter, absent = r.spare, false

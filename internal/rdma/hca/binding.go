@@ -1,19 +1,10 @@
 package hca
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
 	"ipoibd/verbs"
-)
-
-// Failures of a port that may heal by waiting. Match them with errors.Is.
-var (
-	// ErrAbsent means that a device, an address, a GID or a P_Key is not there.
-	ErrAbsent = errors.New("absent")
-	// ErrDown means that the port is not active.
-	ErrDown = errors.New("down")
 )
 
 // Check returns nil while the binding still holds on dev, and otherwise says what changed.

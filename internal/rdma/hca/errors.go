@@ -1,19 +1,16 @@
-// Package port chooses and opens the RDMA port that the daemon runs on, and says in one line
-// what is wrong when there is none.
-package port
+package hca
 
 import (
+	"errors"
 	"fmt"
-
-	"ipoibd/internal/rdma/hca"
 )
 
-// Failures that may heal by waiting. Match them with errors.Is.
+// Failures of a port that may heal by waiting. Match them with errors.Is.
 var (
 	// ErrAbsent means that a device, an address, a GID or a P_Key is not there.
-	ErrAbsent = hca.ErrAbsent
+	ErrAbsent = errors.New("absent")
 	// ErrDown means that the port is not active.
-	ErrDown = hca.ErrDown
+	ErrDown = errors.New("down")
 )
 
 // transient matches its class without naming it in the message.
@@ -25,10 +22,12 @@ type transient struct {
 func (e transient) Error() string { return e.message }
 func (e transient) Unwrap() error { return e.class }
 
-func absent(format string, args ...any) error {
+// Absentf returns an error that matches ErrAbsent.
+func Absentf(format string, args ...any) error {
 	return transient{fmt.Sprintf(format, args...), ErrAbsent}
 }
 
-func down(format string, args ...any) error {
+// Downf returns an error that matches ErrDown.
+func Downf(format string, args ...any) error {
 	return transient{fmt.Sprintf(format, args...), ErrDown}
 }

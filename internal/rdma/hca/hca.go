@@ -1,4 +1,4 @@
-// Package hca is the daemon's view of one RDMA port: interfaces that package verbs fills
+// Package hca is the daemon's view of one RDMA port: interfaces that package adapter fills
 // in the product and a fake fills in tests. Every Close may be repeated.
 package hca
 

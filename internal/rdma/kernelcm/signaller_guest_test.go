@@ -24,7 +24,7 @@ func TestDeviceComesAndGoes(t *testing.T) {
 	rxetest.Run(t, "modprobe rdma_ucm && "+remove)
 	_, _, openErr := port.Open(port.Options{RDMACM: true})
 	_, listenErr := kernelcm.Listen(kernelcm.Options{Listen: netip.AddrPortFrom(netip.Addr{}, 4001)})
-	if !errors.Is(openErr, port.ErrAbsent) || !errors.Is(listenErr, port.ErrAbsent) {
+	if !errors.Is(openErr, hca.ErrAbsent) || !errors.Is(listenErr, hca.ErrAbsent) {
 		t.Errorf("with no device: %v; %v", openErr, listenErr)
 	}
 

@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/rdma/hca"
 )
 
 // dumpAttempts bounds the retries of a dump that changes keep interrupting.
@@ -29,7 +31,7 @@ func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]addre
 			return nil, fmt.Errorf("cannot read the host's addresses (%w): allow netlink sockets", err)
 		}
 	}
-	return nil, down("the host's addresses keep changing while they are read: wait for them to settle")
+	return nil, hca.Downf("the host's addresses keep changing while they are read: wait for them to settle")
 }
 
 func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []address) {

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/vishvananda/netlink"
+
+	"ipoibd/internal/rdma/hca"
 )
 
 func addrOn(index int) netlink.Addr {
@@ -24,7 +26,7 @@ func TestInterruptedDumps(t *testing.T) {
 	if got, err := read(2); err != nil || len(got) != 1 {
 		t.Errorf("after two: %v, %v", got, err)
 	}
-	if _, err := read(1000); !errors.Is(err, ErrDown) {
+	if _, err := read(1000); !errors.Is(err, hca.ErrDown) {
 		t.Errorf("without end: %v", err)
 	}
 }

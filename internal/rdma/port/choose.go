@@ -77,16 +77,16 @@ func narrow(o Options, ports []candidate, addresses []address) ([]candidate, err
 		return ports, nil // refused by name later, whatever their addresses
 	}
 	if o.Listen.IsValid() && !keep(func(c candidate) bool { return c.owns(o.Listen, addresses) }) {
-		return nil, absent("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", o.Listen, where)
+		return nil, hca.Absentf("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", o.Listen, where)
 	}
 	if o.GID.IsValid() && !keep(func(c candidate) bool { return len(c.entriesOf(o.GID)) > 0 }) {
-		return nil, absent("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", o.GID, where)
+		return nil, hca.Absentf("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", o.GID, where)
 	}
 	return ports, nil
 }
 
 func noSuchDevice(name string) error {
-	return absent("no RDMA device named %q: name one from `rdma link` in --device, or wait for it with --wait-device", name)
+	return hca.Absentf("no RDMA device named %q: name one from `rdma link` in --device, or wait for it with --wait-device", name)
 }
 
 func (a address) is(ip netip.Addr) bool {
@@ -137,7 +137,7 @@ func (c candidate) bind(o Options, addresses []address) (hca.Binding, error) {
 		if c.attr.InfiniBand {
 			remedy = "check the cable and that a subnet manager is running"
 		}
-		return hca.Binding{}, down("RDMA port %v is down (%s): %s", c, c.attr.State, remedy)
+		return hca.Binding{}, hca.Downf("RDMA port %v is down (%s): %s", c, c.attr.State, remedy)
 	}
 	gid, err := c.chooseGID(o, addresses)
 	if err != nil {
@@ -164,26 +164,26 @@ func (c candidate) chooseGID(o Options, addresses []address) (verbs.GIDEntry, er
 		if i := slices.IndexFunc(all, func(g verbs.GIDEntry) bool { return g.Index == 0 }); i >= 0 {
 			return all[i], nil
 		}
-		return verbs.GIDEntry{}, absent("RDMA port %v has no GID yet: check that a subnet manager is running", c)
+		return verbs.GIDEntry{}, hca.Absentf("RDMA port %v has no GID yet: check that a subnet manager is running", c)
 	case o.GID.IsValid():
 		entries := c.entriesOf(o.GID)
 		if len(entries) > 1 { // a VLAN shares its link-local address with the interface beneath
 			addresses = onSegment(o, addresses)
 		}
 		return c.firstReady(entries, addresses,
-			absent("--gid %v is not an address of the network interface of %v: add it, choose another, or name a VLAN with --listen", o.GID, c))
+			hca.Absentf("--gid %v is not an address of the network interface of %v: add it, choose another, or name a VLAN with --listen", o.GID, c))
 	case o.Discovers:
 		// IPoIB's groups are IPv6 addresses, so their source must be one too.
 		linkLocal := c.entries(func(a netip.Addr) bool { return a.Is6() && a.IsLinkLocalUnicast() })
 		return c.firstReady(linkLocal, onSegment(o, addresses),
-			absent("RDMA port %v has no link-local RoCE v2 GID, which discovery needs: enable IPv6 on its network interface, name a VLAN with --listen, or use --peer", c))
+			hca.Absentf("RDMA port %v has no link-local RoCE v2 GID, which discovery needs: enable IPv6 on its network interface, name a VLAN with --listen, or use --peer", c))
 	case listens:
 		return c.firstReady(c.entriesOf(listen), onSegment(o, addresses),
-			absent("RDMA port %v has no RoCE v2 GID for --listen %v: check `ibv_devinfo -v`; RoCE v1 is not supported", c, listen))
+			hca.Absentf("RDMA port %v has no RoCE v2 GID for --listen %v: check `ibv_devinfo -v`; RoCE v1 is not supported", c, listen))
 	default:
 		routable := c.entries(func(a netip.Addr) bool { return !a.IsLinkLocalUnicast() })
 		return c.firstReady(append(routable, all...), onSegment(o, addresses),
-			absent("RDMA port %v has no RoCE v2 GID: give its network interface an IP address, or name a VLAN with --listen", c))
+			hca.Absentf("RDMA port %v has no RoCE v2 GID: give its network interface an IP address, or name a VLAN with --listen", c))
 	}
 }
 
@@ -220,7 +220,7 @@ func (c candidate) firstReady(entries []verbs.GIDEntry, addresses []address, non
 }
 
 func stillTentative(ip netip.Addr, c candidate) error {
-	return down("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
+	return hca.Downf("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
@@ -235,5 +235,5 @@ func (c candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err 
 	if i := slices.Index(c.pkeys, defaultPKey); i >= 0 && !c.attr.InfiniBand {
 		return pkey | full, i, nil
 	}
-	return 0, 0, absent("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
+	return 0, 0, hca.Absentf("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"testing/fstest"
 
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
 
@@ -75,24 +76,24 @@ func TestChoose(t *testing.T) {
 		"gid on a VLAN":       {func(w *world) { w.GID = ip("fe80::2") }, "gid 7", nil},
 		"twin by its zone":    {func(w *world) { w.twin(); w.static(); w.listen("fe80::1%vlan") }, "gid 7", nil},
 		"twin gid and listen": {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.listen("2001:db8::1") }, "gid 7", nil},
-		"twin gid is late":    {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.addresses[0].tentative = true }, "tentative", ErrDown},
-		"VLAN is ready first": {func(w *world) { w.addresses[0].tentative = true }, "tentative", ErrDown},
-		"only a VLAN":         {func(w *world) { w.addresses = w.addresses[2:] }, "VLAN with --listen", ErrAbsent},
-		"static, only a VLAN": {func(w *world) { w.static(); w.addresses = w.addresses[2:] }, "VLAN with --listen", ErrAbsent},
+		"twin gid is late":    {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
+		"VLAN is ready first": {func(w *world) { w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
+		"only a VLAN":         {func(w *world) { w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
+		"static, only a VLAN": {func(w *world) { w.static(); w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
 
 		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
 		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
 		"iWARP":                {func(w *world) { w.Device, w.ports[2].device.IWARP = "ib0", true }, "iWARP", nil},
 		"no such port":         {func(w *world) { w.Device, w.Port = "roce0", 3 }, "no port 3", nil},
-		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, ErrAbsent},
-		"down":                 {func(w *world) { w.Device, w.Port = "roce0", 1 }, "PORT_DOWN", ErrDown},
-		"foreign listen":       {func(w *world) { w.listen("198.51.100.1") }, "--listen 198.51.100.1", ErrAbsent},
-		"listen elsewhere":     {func(w *world) { w.Device = "ib0"; w.listen("192.0.2.1") }, `device "ib0"`, ErrAbsent},
-		"no such GID":          {func(w *world) { w.GID = ip("fe80::77") }, "--gid fe80::77", ErrAbsent},
-		"no such P_Key":        {func(w *world) { w.native(); w.PKey = 0x8003 }, "P_Key 0x8003", ErrAbsent},
-		"empty P_Key":          {func(w *world) { w.native(); w.PKey = 0x8000 }, "P_Key 0x8000", ErrAbsent},
-		"no IPv6":              {func(w *world) { w.addresses = w.addresses[1:2] }, "enable IPv6", ErrAbsent},
-		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", ErrDown},
+		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, hca.ErrAbsent},
+		"down":                 {func(w *world) { w.Device, w.Port = "roce0", 1 }, "PORT_DOWN", hca.ErrDown},
+		"foreign listen":       {func(w *world) { w.listen("198.51.100.1") }, "--listen 198.51.100.1", hca.ErrAbsent},
+		"listen elsewhere":     {func(w *world) { w.Device = "ib0"; w.listen("192.0.2.1") }, `device "ib0"`, hca.ErrAbsent},
+		"no such GID":          {func(w *world) { w.GID = ip("fe80::77") }, "--gid fe80::77", hca.ErrAbsent},
+		"no such P_Key":        {func(w *world) { w.native(); w.PKey = 0x8003 }, "P_Key 0x8003", hca.ErrAbsent},
+		"empty P_Key":          {func(w *world) { w.native(); w.PKey = 0x8000 }, "P_Key 0x8000", hca.ErrAbsent},
+		"no IPv6":              {func(w *world) { w.addresses = w.addresses[1:2] }, "enable IPv6", hca.ErrAbsent},
+		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld()
@@ -124,7 +125,7 @@ func TestExplainUnlisted(t *testing.T) {
 		{"dev/infiniband/uverbs0", "ibverbs-providers", false},
 	} {
 		root[step.add] = &fstest.MapFile{Data: []byte("rxe0\n")}
-		if err := explainUnlisted(root, ""); !strings.Contains(err.Error(), step.want) || errors.Is(err, ErrAbsent) != step.heals {
+		if err := explainUnlisted(root, ""); !strings.Contains(err.Error(), step.want) || errors.Is(err, hca.ErrAbsent) != step.heals {
 			t.Errorf("with %s: got %q, want %q, heals %v", step.add, err, step.want, step.heals)
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"path"
 	"strings"
+
+	"ipoibd/internal/rdma/hca"
 )
 
 // explainUnlisted says why libibverbs lists no device, or not the one named.
@@ -26,7 +28,7 @@ func explainUnlisted(root fs.FS, name string) error {
 	case name != "":
 		return noSuchDevice(name)
 	}
-	return absent("no RDMA device: load the adapter's driver, or add SoftRoCE with `rdma link add rxe0 type rxe netdev eth0`")
+	return hca.Absentf("no RDMA device: load the adapter's driver, or add SoftRoCE with `rdma link add rxe0 type rxe netdev eth0`")
 }
 
 // explainDevice returns nil for a device that is on its way in or out.
@@ -43,7 +45,7 @@ func explainDevice(root fs.FS, name string) error {
 		}
 		file := path.Join("dev/infiniband", node.Name())
 		if _, err := fs.Stat(root, file); err != nil {
-			return absent("RDMA device %s has no /%s here: pass it into the container, or turn PrivateDevices= off", name, file)
+			return hca.Absentf("RDMA device %s has no /%s here: pass it into the container, or turn PrivateDevices= off", name, file)
 		}
 		return fmt.Errorf("libibverbs has no provider for RDMA device %s: install the ibverbs-providers package", name)
 	}

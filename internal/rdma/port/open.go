@@ -13,12 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/rdma/hca/adapter"
+	"ipoibd/internal/rdma/rxe"
 	"ipoibd/rdmacm"
 	"ipoibd/verbs"
 )
 
 // Open opens the port that o asks for: that of --device, else the one that owns --listen or
-// --gid, else the first active one. Errors that may heal match ErrAbsent or ErrDown.
+// --gid, else the first active one. Errors that may heal match hca.ErrAbsent or hca.ErrDown.
 func Open(o Options) (hca.Device, hca.Binding, error) {
 	infos, err := listDevices(o.Device)
 	if err != nil {
@@ -42,7 +44,7 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 		opened[info.Name], ports = dev, append(ports, found...)
 	}
 	if len(ports) == 0 {
-		return nil, hca.Binding{}, cmp.Or(unusable, absent("no RDMA device has a port: check `rdma link`"))
+		return nil, hca.Binding{}, cmp.Or(unusable, hca.Absentf("no RDMA device has a port: check `rdma link`"))
 	}
 	addresses, err := hostAddresses(dumpHost)
 	if err != nil {
@@ -58,14 +60,13 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
+	plain := adapter.New(opened[chosen.device.Name], binding.Port)
+	var dev hca.Device = plain
 	if chosen.device.SoftRoCE {
-		if err := tendSoftRoCE(chosen.device.Name, o.RepairRXE, closeAll); err != nil {
+		if err := rxe.Tend(chosen.device.Name, o.RepairRXE, closeAll); err != nil {
 			return nil, hca.Binding{}, err
 		}
-	}
-	dev, err := adapt(opened[chosen.device.Name], binding)
-	if err != nil {
-		return nil, hca.Binding{}, err
+		dev = rxe.Wrap(plain, binding.GID, o.Wake)
 	}
 	delete(opened, chosen.device.Name)
 	return dev, binding, nil
@@ -82,7 +83,7 @@ func listDevices(name string) ([]verbs.DeviceInfo, error) {
 			slices.SortFunc(infos, func(a, b verbs.DeviceInfo) int { return cmp.Compare(a.Name, b.Name) })
 			return infos, nil
 		}
-		if err := explainUnlisted(os.DirFS("/"), name); settled || errors.Is(err, ErrAbsent) {
+		if err := explainUnlisted(os.DirFS("/"), name); settled || errors.Is(err, hca.ErrAbsent) {
 			return nil, err
 		}
 		time.Sleep(settle)
@@ -120,7 +121,7 @@ func survey(info verbs.DeviceInfo) (*verbs.Device, []candidate, error) {
 func explainDeviceError(name string, err error) error {
 	for _, gone := range []error{unix.ENODEV, unix.ENOENT, unix.ENXIO, unix.EIO} {
 		if errors.Is(err, gone) {
-			return absent("RDMA device %s is going away or has failed (%v): check `rdma link` and the kernel log", name, err)
+			return hca.Absentf("RDMA device %s is going away or has failed (%v): check `rdma link` and the kernel log", name, err)
 		}
 	}
 	return fmt.Errorf("cannot use RDMA device %s (%w): check `ibv_devinfo` and the kernel log", name, err)
@@ -138,7 +139,7 @@ func checkNode(path string) error {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
 		return fmt.Errorf("cannot open %s (%w): raise ulimit -n, or LimitNOFILE= under systemd", path, err)
 	}
-	return absent("cannot open %s (%v): check `rdma link`, and that /dev/infiniband is visible here", path, err)
+	return hca.Absentf("cannot open %s (%v): check `rdma link`, and that /dev/infiniband is visible here", path, err)
 }
 
 func checkRDMACM() error {

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -62,13 +63,13 @@ func TestBindingFollowsThePort(t *testing.T) {
 	}
 
 	opts.Discovers, opts.Listen = false, netip.MustParseAddr("203.0.113.1")
-	refused(t, opts, "--listen 203.0.113.1", port.ErrAbsent)
+	refused(t, opts, "--listen 203.0.113.1", hca.ErrAbsent)
 	rxetest.Run(t, "ip address add 203.0.113.1/24 dev eth0")
 	_, static := open(t, opts)
 	rxetest.OK(t, static.Check(dev))
 	rxetest.Run(t, "ip address del 203.0.113.1/24 dev eth0")
 	rxetest.Eventually(t, func() error {
-		if !errors.Is(static.Check(dev), port.ErrAbsent) {
+		if !errors.Is(static.Check(dev), hca.ErrAbsent) {
 			return errors.New("the binding outlives its address")
 		}
 		return discovering.Check(dev)
@@ -76,10 +77,10 @@ func TestBindingFollowsThePort(t *testing.T) {
 
 	rxetest.Run(t, "ip link set eth0 down")
 	defer rxetest.Run(t, "ip link set eth0 up")
-	if err := discovering.Check(dev); !errors.Is(err, port.ErrDown) {
+	if err := discovering.Check(dev); !errors.Is(err, hca.ErrDown) {
 		t.Errorf("got %v", err)
 	}
-	refused(t, defaults, "rxe0:1 is down", port.ErrDown)
+	refused(t, defaults, "rxe0:1 is down", hca.ErrDown)
 }
 
 func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
@@ -90,7 +91,7 @@ func TestSoftRoCEIsMadeAnewBeneathAVLAN(t *testing.T) {
 	opts.Discovers, opts.Listen = false, netip.MustParseAddr("203.0.113.1")
 	dev, binding := open(t, opts)
 	rxetest.Run(t, "ip link set eth0 down")
-	if err := binding.Check(dev); !errors.Is(err, port.ErrDown) {
+	if err := binding.Check(dev); !errors.Is(err, hca.ErrDown) {
 		t.Errorf("got %v", err)
 	}
 	rxetest.OK(t, dev.Close())
@@ -129,7 +130,8 @@ func TestNoPermission(t *testing.T) {
 
 func TestRemovalIsAnEvent(t *testing.T) {
 	opts := defaults
-	opts.RDMACM = false
+	woken := make(chan struct{})
+	opts.RDMACM, opts.Wake = false, func() { close(woken) }
 	dev, binding := open(t, opts)
 	cq := rxetest.Must(dev.CreateCQ(8, rxetest.Must(dev.CreateChannel())))
 	rxetest.Must(dev.Allocate(4096))
@@ -141,17 +143,21 @@ func TestRemovalIsAnEvent(t *testing.T) {
 		_, err := rxetest.Try("rdma link delete rxe0")
 		deleted <- err
 	}()
+	select {
+	case <-woken:
+	case <-time.After(rxetest.Patience):
+		t.Fatal("the removal woke nobody")
+	}
 	rxetest.Eventually(t, func() error {
-		rxetest.Readable(dev.EventFD(), rxetest.Patience)
 		if event, _, _ := dev.NextEvent(); event.Type != verbs.EventDeviceFatal {
 			return errors.New("no event says that the device is going")
 		}
 		return nil
 	})
-	if err := binding.Check(dev); !errors.Is(err, port.ErrAbsent) {
+	if err := binding.Check(dev); !errors.Is(err, hca.ErrAbsent) {
 		t.Errorf("got %v", err)
 	}
-	refused(t, opts, "no RDMA device", port.ErrAbsent)
+	refused(t, opts, "no RDMA device", hca.ErrAbsent)
 	rxetest.OK(t, dev.Close())
 	rxetest.OK(t, <-deleted)
 	rxetest.Run(t, "rdma link add rxe0 type rxe netdev eth0")

@@ -1,3 +1,5 @@
+// Package port chooses and opens the RDMA port that the daemon runs on, and says in one line
+// what is wrong when there is none.
 package port
 
 import (
@@ -17,4 +19,8 @@ type Options struct {
 	Discovers bool // the node uses ARP, ND and multicast
 	RDMACM    bool // the kernel's connection manager makes the connections
 	RepairRXE bool // Open may delete a SoftRoCE device that no longer works, and make it anew
+
+	// Wake, unless nil, is called from another goroutine when the open device has an event that
+	// its EventFD does not show. It must not block.
+	Wake func()
 }

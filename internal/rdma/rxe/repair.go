@@ -1,4 +1,4 @@
-package port
+package rxe
 
 import (
 	"encoding/binary"
@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/rdma/hca"
 )
 
 // Recent kernels put every queue pair of a SoftRoCE device in error when its network
@@ -25,9 +27,11 @@ import (
 // suspects holds the names of those devices, until each is next opened.
 var suspects sync.Map
 
-// tendSoftRoCE calls closeOurs and returns an error if a device cannot be used as it is.
+// Tend returns nil if a device, which the caller has open once, can be used as it is. Otherwise it
+// calls closeOurs, makes the device anew if repair allows, and returns an error that matches hca.ErrDown
+// or hca.ErrAbsent.
 // A mere suspect that cannot be made anew is given the benefit of the doubt.
-func tendSoftRoCE(device string, repair bool, closeOurs func()) error {
+func Tend(device string, repair bool, closeOurs func()) error {
 	_, suspect := suspects.LoadAndDelete(device)
 	if !isDeaf(device) && (!suspect || !repair || isInUse(device, 1)) {
 		return nil
@@ -74,11 +78,11 @@ func revive(device string, allowed bool) error {
 	// Not the interface of our GID, which may be a VLAN: the kernel puts no device on one.
 	parent, err := os.ReadFile("/sys/class/infiniband/" + device + "/parent")
 	if err != nil {
-		return absent("cannot find the network interface of %s (%v): check `rdma link`", device, err)
+		return hca.Absentf("cannot find the network interface of %s (%v): check `rdma link`", device, err)
 	}
 	name := strings.TrimSpace(string(parent))
 	byHand := func(why string) error {
-		return down("SoftRoCE device %s makes no connections since %s was taken down, and %s: "+
+		return hca.Downf("SoftRoCE device %s makes no connections since %s was taken down, and %s: "+
 			"run `rdma link delete %[1]s; rdma link add %[1]s type rxe netdev %[2]s`", device, name, why)
 	}
 	switch {
@@ -93,7 +97,7 @@ func revive(device string, allowed bool) error {
 	if err != nil {
 		return byHand(fmt.Sprintf("making it anew failed (%v)", err))
 	}
-	return down("SoftRoCE device %s made no connections since %s was taken down, so it was made anew", device, name)
+	return hca.Downf("SoftRoCE device %s made no connections since %s was taken down, so it was made anew", device, name)
 }
 
 // isInUse reports whether a device may have any user besides the kernel's queue pair 1.

@@ -1,148 +1,64 @@
 //go:build cgo
 
-package port
+// Package adapter is hca.Device over real verbs, as any adapter behaves. Package rxe adds what SoftRoCE needs.
+package adapter
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
-	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
 )
 
-// removalInterval is how often a device is asked whether it is being removed.
-const removalInterval = time.Second
-
-// device is hca.Device over real verbs. SoftRoCE raises no event when it is deleted, and the
-// deletion waits for us, so a timer looks for that and NextEvent supplies the missing event.
-type device struct {
+// Device is one port of an open device.
+type Device struct {
 	*verbs.Device
 	port uint8
-	gid  verbs.GID
-
-	lostRoutes atomic.Bool // of SoftRoCE, at some time since it was opened
-
-	eventFD int // an epoll set of the device's events and the timer
-	mu      sync.Mutex
-	timerFD int  // -1 once closed
-	removed bool // and NextEvent has said so
 }
 
-// adapt takes over dev if it succeeds.
-func adapt(dev *verbs.Device, b hca.Binding) (*device, error) {
-	eventFD, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("epoll_create1: %w", err)
-	}
-	timerFD, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
-	if err != nil {
-		_ = unix.Close(eventFD)
-		return nil, fmt.Errorf("timerfd_create: %w", err)
-	}
-	first := time.Until(deadline.NextBeat(time.Now(), removalInterval))
-	ticks := unix.ItimerSpec{Value: unix.NsecToTimespec(max(int64(first), 1)), Interval: unix.NsecToTimespec(int64(removalInterval))}
-	err = cmp.Or(
-		unix.TimerfdSettime(timerFD, 0, &ticks, nil),
-		unix.EpollCtl(eventFD, unix.EPOLL_CTL_ADD, timerFD, &unix.EpollEvent{Events: unix.EPOLLIN}),
-		unix.EpollCtl(eventFD, unix.EPOLL_CTL_ADD, dev.EventFD(), &unix.EpollEvent{Events: unix.EPOLLIN}),
-	)
-	if err != nil {
-		_, _ = unix.Close(eventFD), unix.Close(timerFD)
-		return nil, fmt.Errorf("watch for device events: %w", err)
-	}
-	return &device{Device: dev, port: b.Port, gid: b.GID.GID, eventFD: eventFD, timerFD: timerFD}, nil
-}
+var _ hca.Device = (*Device)(nil)
 
-func (d *device) Close() error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.timerFD < 0 {
-		return nil
-	}
-	if d.Removed() {
-		suspects.Delete(d.Attr().Name) // its successor is new
-	}
-	err := cmp.Or(d.Device.Close(), unix.Close(d.timerFD), unix.Close(d.eventFD))
-	d.timerFD = -1
-	return err
-}
-
-func (d *device) EventFD() int { return d.eventFD }
+// New returns a port of dev. Closing either closes both.
+func New(dev *verbs.Device, port uint8) *Device { return &Device{Device: dev, port: port} }
 
 // NextEvent leaves out the events of the device's other ports.
-func (d *device) NextEvent() (verbs.Event, bool, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+func (d *Device) NextEvent() (verbs.Event, bool, error) {
 	for {
 		event, ok, err := d.Device.NextEvent()
-		if ok && event.Type == verbs.EventPortError {
-			d.suspect()
-		}
-		if err != nil || ok && (event.Port == 0 || event.Port == d.port) {
+		if !ok || event.Port == 0 || event.Port == d.port {
 			return event, ok, err
 		}
-		if !ok {
-			break
-		}
 	}
-	var ticks [8]byte
-	if _, err := unix.Read(d.timerFD, ticks[:]); err == nil && !d.removed && d.Removed() {
-		d.removed = true
-		return verbs.Event{Type: verbs.EventDeviceFatal}, true, nil
-	}
-	return verbs.Event{}, false, nil
 }
 
-func (d *device) Port() (verbs.PortAttr, error) {
+// Port fails once the device is being removed, which not every driver reports by an event.
+func (d *Device) Port() (verbs.PortAttr, error) {
 	if d.Removed() {
-		return verbs.PortAttr{}, absent("RDMA device %s was removed", d.Attr().Name)
+		return verbs.PortAttr{}, hca.Absentf("RDMA device %s was removed", d.Attr().Name)
 	}
-	attr, err := d.Device.Port(d.port)
-	switch {
-	case err != nil:
-	case !attr.Active:
-		d.suspect()
-	case d.lostRoutes.Load():
-		err = down("the link of %s was down for a moment", d.Attr().Name)
-	}
-	return attr, err
+	return d.Device.Port(d.port)
 }
 
-// suspect notes that the network interface has lost its routes, which SoftRoCE may not survive.
-func (d *device) suspect() {
-	if d.Attr().SoftRoCE && !d.Removed() {
-		d.lostRoutes.Store(true)
-		suspects.Store(d.Attr().Name, nil)
-	}
-}
+// ListedGIDs returns the port's table as the kernel has it.
+func (d *Device) ListedGIDs() ([]verbs.GIDEntry, error) { return d.Device.GIDs(d.port) }
 
 // GIDs leaves out the RoCE GID that the kernel makes from the MAC address, once the interface
 // has lost that address: it stays in the table, but nothing reaches it.
-func (d *device) GIDs() ([]verbs.GIDEntry, error) {
-	gids, err := d.Device.GIDs(d.port)
+func (d *Device) GIDs() ([]verbs.GIDEntry, error) {
+	gids, err := d.ListedGIDs()
 	addresses, unknown := netlink.AddrList(nil, netlink.FAMILY_V6)
 	return slices.DeleteFunc(gids, func(g verbs.GIDEntry) bool {
 		ip := g.GID.Addr()
-		lost := unknown == nil && g.RoCEv2 && ip.Is6() && ip.IsLinkLocalUnicast() &&
+		return unknown == nil && g.RoCEv2 && ip.Is6() && ip.IsLinkLocalUnicast() &&
 			!slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.LinkIndex == g.Ifindex && a.IP.Equal(ip.AsSlice()) })
-		if lost && g.GID == d.gid {
-			d.suspect()
-		}
-		return lost
 	}), err
 }
 
-func (d *device) PKeys() ([]verbs.PKey, error) { return d.Device.PKeys(d.port) }
+func (d *Device) PKeys() ([]verbs.PKey, error) { return d.Device.PKeys(d.port) }
 
-func (d *device) Allocate(bytes int) (hca.Memory, error) {
+func (d *Device) Allocate(bytes int) (hca.Memory, error) {
 	memory, err := d.Device.Allocate(bytes)
 	if err != nil {
 		return nil, err
@@ -150,7 +66,7 @@ func (d *device) Allocate(bytes int) (hca.Memory, error) {
 	return memory, nil
 }
 
-func (d *device) CreateChannel() (hca.Channel, error) {
+func (d *Device) CreateChannel() (hca.Channel, error) {
 	created, err := d.Device.CreateChannel()
 	if err != nil {
 		return nil, err
@@ -158,7 +74,7 @@ func (d *device) CreateChannel() (hca.Channel, error) {
 	return channel{created}, nil
 }
 
-func (d *device) CreateCQ(entries int, reportTo hca.Channel) (hca.CQ, error) {
+func (d *Device) CreateCQ(entries int, reportTo hca.Channel) (hca.CQ, error) {
 	ch, _ := reportTo.(channel) // nil stays nil
 	cq, err := d.Device.CreateCQ(entries, ch.Channel)
 	if err != nil {
@@ -167,7 +83,7 @@ func (d *device) CreateCQ(entries int, reportTo hca.Channel) (hca.CQ, error) {
 	return cq, nil
 }
 
-func (d *device) CreateSRQ(depth int) (hca.SRQ, error) {
+func (d *Device) CreateSRQ(depth int) (hca.SRQ, error) {
 	srq, err := d.Device.CreateSRQ(depth)
 	if err != nil {
 		return nil, err
@@ -175,7 +91,7 @@ func (d *device) CreateSRQ(depth int) (hca.SRQ, error) {
 	return srq, nil
 }
 
-func (d *device) CreateQP(config hca.QPConfig) (hca.QP, error) {
+func (d *Device) CreateQP(config hca.QPConfig) (hca.QP, error) {
 	raw := verbs.QPConfig{Type: config.Type, Capacity: config.Capacity}
 	raw.SendCQ, _ = config.SendCQ.(*verbs.CQ)
 	raw.RecvCQ, _ = config.RecvCQ.(*verbs.CQ)
@@ -187,7 +103,7 @@ func (d *device) CreateQP(config hca.QPConfig) (hca.QP, error) {
 	return qp{created}, nil
 }
 
-func (d *device) CreateAH(to verbs.AddressVector) (hca.AH, error) {
+func (d *Device) CreateAH(to verbs.AddressVector) (hca.AH, error) {
 	ah, err := d.Device.CreateAH(to)
 	if err != nil {
 		return nil, err

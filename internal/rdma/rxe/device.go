@@ -1,0 +1,120 @@
+package rxe
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"ipoibd/internal/deadline"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/verbs"
+)
+
+// removalInterval is how often a device is asked whether it is being removed.
+const removalInterval = time.Second
+
+// Plain is an open port with no workarounds, as package adapter makes one.
+type Plain interface {
+	hca.Device
+	// Removed reports whether the kernel has begun to remove the device.
+	Removed() bool
+	// ListedGIDs is GIDs, and also those whose address has gone.
+	ListedGIDs() ([]verbs.GIDEntry, error)
+}
+
+type device struct {
+	Plain
+	gid  verbs.GIDEntry
+	wake func()
+
+	lostRoutes atomic.Bool // at some time since it was opened
+	removalDue atomic.Bool // NextEvent has yet to report the removal
+
+	mu    sync.Mutex
+	timer *time.Timer // nil once closed
+}
+
+// Wrap takes over a SoftRoCE port on which gid is in use. When the device is being removed, NextEvent
+// says so although EventFD stays silent: wake, unless nil, is called instead, from another goroutine.
+// It must not block, and is not called after Close.
+func Wrap(plain Plain, gid verbs.GIDEntry, wake func()) hca.Device {
+	d := &device{Plain: plain, gid: gid, wake: wake}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.timer = time.AfterFunc(untilNextLook(), d.lookForRemoval)
+	return d
+}
+
+func untilNextLook() time.Duration { return time.Until(deadline.NextBeat(time.Now(), removalInterval)) }
+
+func (d *device) lookForRemoval() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.timer == nil:
+	case d.Removed():
+		d.removalDue.Store(true)
+		if d.wake != nil {
+			d.wake()
+		}
+	default:
+		d.timer.Reset(untilNextLook())
+	}
+}
+
+func (d *device) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.timer == nil {
+		return nil
+	}
+	d.timer.Stop()
+	d.timer = nil
+	if d.Removed() {
+		suspects.Delete(d.Attr().Name) // its successor is new
+	}
+	return d.Plain.Close()
+}
+
+func (d *device) NextEvent() (verbs.Event, bool, error) {
+	event, ok, err := d.Plain.NextEvent()
+	switch {
+	case ok && event.Type == verbs.EventPortError:
+		d.suspect()
+	case !ok && err == nil && d.removalDue.Swap(false):
+		return verbs.Event{Type: verbs.EventDeviceFatal}, true, nil
+	}
+	return event, ok, err
+}
+
+func (d *device) Port() (verbs.PortAttr, error) {
+	attr, err := d.Plain.Port()
+	switch {
+	case err != nil:
+	case !attr.Active:
+		d.suspect()
+	case d.lostRoutes.Load():
+		err = hca.Downf("the link of %s was down for a moment", d.Attr().Name)
+	}
+	return attr, err
+}
+
+// GIDs takes a GID that has outlived its link-local address as a sign that the interface was down.
+func (d *device) GIDs() ([]verbs.GIDEntry, error) {
+	gids, err := d.Plain.GIDs()
+	if err == nil && !slices.Contains(gids, d.gid) {
+		if listed, _ := d.ListedGIDs(); slices.Contains(listed, d.gid) { // a failure is no sign
+			d.suspect()
+		}
+	}
+	return gids, err
+}
+
+// suspect notes that the network interface has lost its routes, which the device may not survive.
+func (d *device) suspect() {
+	if !d.Removed() {
+		d.lostRoutes.Store(true)
+		suspects.Store(d.Attr().Name, nil)
+	}
+}
