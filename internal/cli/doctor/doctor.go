@@ -1,5 +1,5 @@
-// Package doctor looks for what would keep the daemon from working on this host. It only
-// reads /sys, /proc and file metadata, so it works where no RDMA device can be opened.
+// Package doctor looks for what would keep the daemon from working on this host. It changes nothing:
+// it reads /sys, /proc, file metadata, addresses and routes, so it works where no RDMA device can be opened.
 package doctor
 
 import (
@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/port"
 )
 
 // Severity says how bad a finding is.
@@ -37,21 +38,25 @@ func Examine(c config.Config) []Finding {
 	canUse := func(path string) error {
 		return unix.Faccessat(unix.AT_FDCWD, path, unix.R_OK|unix.W_OK, unix.AT_EACCESS)
 	}
-	return examine(host{root: "/", canUse: canUse, getenv: os.Getenv}, c)
+	return examine(host{root: "/", canUse: canUse, getenv: os.Getenv, network: kernel{}}, c)
 }
 
 type exam struct {
 	host
-	config   config.Config
-	ports    []port // all of the host's
-	port     *port  // the one that the daemon would use, or nil
+	config       config.Config
+	ports        []port.Candidate // all of the host's
+	port         *port.Candidate  // the one that the daemon would use, or nil
+	addresses    []port.Address
+	addressesErr error
+
 	check    string
 	findings []Finding
 }
 
 func examine(h host, c config.Config) []Finding {
 	e := &exam{host: h, config: c, ports: h.readPorts()}
-	e.port = choosePort(e.ports, c)
+	e.addresses, e.addressesErr = h.network.addresses()
+	e.port = e.pickPort()
 	for _, check := range []struct {
 		name string
 		run  func()
@@ -88,11 +93,12 @@ func (e *exam) fail(text, fix string) {
 	e.findings = append(e.findings, Finding{e.check, Failure, text, fix})
 }
 
-// host is a tree of files. What cannot be read counts as absent.
+// host is a tree of files, and a network. A file that cannot be read counts as absent.
 type host struct {
-	root   string
-	canUse func(path string) error
-	getenv func(name string) string
+	root    string
+	canUse  func(path string) error
+	getenv  func(name string) string
+	network network
 }
 
 func (h host) path(parts ...string) string { return filepath.Join(h.root, filepath.Join(parts...)) }
@@ -111,6 +117,9 @@ func (h host) number(parts ...string) int {
 	n, _ := strconv.Atoi(h.read(parts...))
 	return n
 }
+
+// ifindex returns zero if there is no such network device.
+func (h host) ifindex(netdev string) int { return h.number("/sys/class/net", netdev, "ifindex") }
 
 func (h host) list(parts ...string) []string {
 	entries, _ := os.ReadDir(h.path(parts...))

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"encoding/binary"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -14,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/port"
 )
 
 // tree maps paths to contents. In a change, "" removes all that starts with the path.
@@ -25,17 +25,50 @@ const (
 	static    = "--address 198.51.100.1/24 --listen 192.0.2.1 --peer 198.51.100.2=192.0.2.2"
 )
 
-// routes renders /proc/net/route from "PREFIX DEVICE" pairs.
-func routes(entries ...string) string {
-	table := "Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\tMTU\tWindow\tIRTT\n"
-	for _, entry := range entries {
-		text, netdev, _ := strings.Cut(entry, " ")
-		prefix := netip.MustParsePrefix(text)
-		mask := binary.BigEndian.AppendUint32(nil, ^uint32(0)<<(32-prefix.Bits()))
-		table += fmt.Sprintf("%s\t%08X\t00000000\t0001\t0\t0\t0\t%08X\t0\t0\t0\n",
-			netdev, binary.NativeEndian.Uint32(prefix.Addr().AsSlice()), binary.NativeEndian.Uint32(mask))
+// The files that stand in for netlink, with an entry on each line.
+const (
+	routes    = "netlink/routes"    // PREFIX DEVICE
+	addresses = "netlink/addresses" // ADDRESS DEVICE, and on kernel IPoIB the GID of its port
+)
+
+// fileNetwork is the network that those files describe.
+type fileNetwork struct{ host }
+
+func (n fileNetwork) addresses() (all []port.Address, _ error) {
+	for line := range strings.Lines(n.read(addresses)) {
+		f := strings.Fields(line)
+		a := port.Address{IP: netip.MustParseAddr(f[0]), Ifname: f[1], Ifindex: n.ifindex(f[1])}
+		if len(f) > 2 {
+			a.PortGUID = [8]byte(netip.MustParseAddr(f[2]).AsSlice()[8:])
+		}
+		all = append(all, a)
 	}
-	return table
+	return all, n.refusal(addresses)
+}
+
+func (n fileNetwork) routes() (all []route, _ error) {
+	for line := range strings.Lines(n.read(routes)) {
+		f := strings.Fields(line)
+		all = append(all, route{netip.MustParsePrefix(f[0]), n.ifindex(f[1])})
+	}
+	return all, n.refusal(routes)
+}
+
+func (n fileNetwork) refusal(file string) error {
+	if n.exists(file + "-refused") {
+		return fs.ErrPermission
+	}
+	return nil
+}
+
+func (n fileNetwork) routeTo(addr netip.Addr) (best route, found bool) {
+	all, _ := n.routes()
+	for _, r := range all {
+		if r.prefix.Contains(addr) && r.prefix.Bits() > best.prefix.Bits() {
+			best, found = r, true
+		}
+	}
+	return best, found
 }
 
 var healthy = tree{
@@ -46,21 +79,25 @@ var healthy = tree{
 	rxe + "ports/1/gids/0":            "0000:0000:0000:0000:0000:ffff:c000:0201",
 	rxe + "ports/1/gids/1":            "0000:0000:0000:0000:0000:0000:0000:0000",
 	rxe + "ports/1/gid_attrs/ndevs/0": "eth0",
+	rxe + "ports/1/gid_attrs/types/0": "RoCE v2",
 
 	"sys/class/infiniband_verbs/uverbs0/ibdev": "rxe0",
 	"sys/class/infiniband_mad/umad0/ibdev":     "rxe0",
 	"sys/class/infiniband_mad/umad0/port":      "1",
 	"sys/class/misc/rdma_cm/dev":               "10:121",
 	"sys/class/net/eth0/mtu":                   "9000",
+	"sys/class/net/eth0/ifindex":               "2",
+	"sys/class/net/ipoib0/ifindex":             "9",
 
 	"dev/net/tun": "c", "dev/infiniband/uverbs0": "c", "dev/infiniband/rdma_cm": "c", "dev/infiniband/umad0": "c",
 	"etc/libibverbs.d/rxe.driver":                           "driver rxe",
 	"usr/lib/x86_64-linux-gnu/libibverbs/librxe-rdmav34.so": "ELF",
 
-	"proc/self/status":                           "CapEff:\t0000000000001000",
-	"proc/self/limits":                           "Max locked memory         134217728  134217728  bytes",
-	"proc/net/route":                             routes("0.0.0.0/0 eth1", "192.0.2.0/24 eth0"),
-	"proc/net/stat/arp_cache":                    "entries  allocs\n00000002  00000009",
+	"proc/self/status":        "CapEff:\t0000000000001000",
+	"proc/self/limits":        "Max locked memory         134217728  134217728  bytes",
+	routes:                    "0.0.0.0/0 eth1\n192.0.2.0/24 eth0",
+	addresses:                 "192.0.2.1 eth0",
+	"proc/net/stat/arp_cache": "entries  allocs\n00000002  00000009",
 	"proc/sys/net/ipv4/neigh/default/gc_thresh3": "1024",
 }
 
@@ -73,6 +110,7 @@ func examineTree(t *testing.T, flags string, change tree) []Finding {
 		}
 	}
 	h := host{root: t.TempDir(), getenv: func(string) string { return "" }}
+	h.network = fileNetwork{h}
 	h.canUse = func(path string) error {
 		content, err := os.ReadFile(path)
 		if string(content) == forbidden {
@@ -101,7 +139,7 @@ func examineTree(t *testing.T, flags string, change tree) []Finding {
 }
 
 func TestHealthyHost(t *testing.T) {
-	for _, flags := range []string{"", static, "--cm native --device rxe0:1"} {
+	for _, flags := range []string{"", static, "--listen 0.0.0.0", "--cm native --device rxe0:1"} {
 		findings := examineTree(t, flags, nil)
 		if len(findings) != 10 {
 			t.Errorf("%q: %d findings", flags, len(findings))
@@ -110,6 +148,34 @@ func TestHealthyHost(t *testing.T) {
 			if f.Severity != OK {
 				t.Errorf("%q: %+v", flags, f)
 			}
+		}
+	}
+}
+
+// On InfiniBand a listening address is no GID: it belongs to the kernel's IPoIB interface on the port.
+func TestThePortIsTheOneThatTheDaemonWouldUse(t *testing.T) {
+	const hca = "sys/class/infiniband/mlx4_0/ports/"
+	twoPorts := tree{rxe: "", addresses: "203.0.113.1 ib0 fe80::1\n192.0.2.1 ib1 fe80::2\n192.0.2.7 eth0"}
+	for _, number := range []string{"1", "2"} {
+		twoPorts[hca+number+"/state"] = "4: ACTIVE"
+		twoPorts[hca+number+"/link_layer"] = "InfiniBand"
+		twoPorts[hca+number+"/gids/0"] = "fe80::" + number
+	}
+	for flags, want := range map[string]string{
+		static:                           "mlx4_0:2 is active, InfiniBand",
+		"--cm native":                    "mlx4_0:1 is active, InfiniBand",
+		"--cm native --gid fe80::2":      "mlx4_0:2 is active, InfiniBand",
+		"--cm native --listen 192.0.2.7": "the listening address 192.0.2.7 is not an address of mlx4_0:1",
+		static + " --gid fe80::1":        "fe80::1 is not a GID of mlx4_0:2",
+	} {
+		var got []string
+		for _, f := range examineTree(t, flags, twoPorts) {
+			if f.Check == "port" {
+				got = append(got, f.Text)
+			}
+		}
+		if len(got) != 1 || got[0] != want {
+			t.Errorf("%s: got %q, want %q", flags, got, want)
 		}
 	}
 }
@@ -146,12 +212,13 @@ func TestEachFaultIsOneFindingWithAFix(t *testing.T) {
 		{"--memory 256MiB", nil, "warn locked memory: this shell may lock 134217728 bytes", "ulimit -l 262144"},
 		{"", tree{"sys/class/net/eth0/mtu": "1500"}, "warn mtu: eth0 has MTU 1500, so RDMA packets hold only 1024", "ip link set eth0 mtu"},
 		{"", tree{"sys/class/net/ipoib0/mtu": "1500"}, "warn mtu: ipoib0 has MTU 1500", "reload"},
-		{static, tree{"proc/net/route": routes("192.0.2.0/24 eth0", "192.0.2.2/32 ipoib0")},
+		{static, tree{routes: "192.0.2.0/24 eth0\n192.0.2.2/32 ipoib0"},
 			"fail routes: the route to the underlay address 192.0.2.2", "ip route del 192.0.2.2/32 dev ipoib0"},
-		{static, tree{"proc/net/route": routes()}, "fail routes: there is no route", "add a route"},
+		{static, tree{routes: ""}, "fail routes: there is no route", "add a route"},
+		{static, tree{routes + "-refused": "y"}, "warn routes: the routes cannot be read", "netlink"},
+		{static, tree{addresses + "-refused": "y"}, "fail port: permission denied", "netlink"},
 		{"--address 192.0.2.130/25", nil, "fail routes: the overlay's 192.0.2.130/25 lies in 192.0.2.0/24", "--netns"},
-		{"--peer 198.51.100.2=2001:db8::2", tree{"proc/net/ipv6_route": "20010db8000000000000000000000000 20 " +
-			"00000000000000000000000000000000 00 00000000000000000000000000000000 00000400 00000001 00000000 00000001 ipoib0"},
+		{"--peer 198.51.100.2=2001:db8::2", tree{routes: "2001:db8::/32 ipoib0"},
 			"fail routes: the route to the underlay address 2001:db8::2", "ip route del 2001:db8::/32"},
 		{"", tree{conf + "all/rp_filter": "1"}, "warn rp_filter: strict", "default/rp_filter=2"},
 		{"", tree{conf + "eth0/rp_filter": "1", rxe + "ports/2/state": "1: DOWN"}, "warn rp_filter: strict filtering on eth0", "eth0/rp_filter=2"},

@@ -1,88 +1,36 @@
 package doctor
 
 import (
-	"encoding/binary"
-	"encoding/hex"
 	"fmt"
 	"math/bits"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
+
+	"ipoibd/verbs"
 )
 
-type route struct {
-	prefix netip.Prefix
-	netdev string
-	metric uint64
-}
-
-func (h host) readRoutes() []route {
-	var routes []route
-	for line := range strings.Lines(h.read("/proc/net/route")) {
-		f := strings.Fields(line) // device, destination, gateway, flags, references, use, metric, mask
-		if len(f) < 8 {
-			continue
-		}
-		destination, err := strconv.ParseUint(f[1], 16, 32)
-		if err != nil {
-			continue // the heading
-		}
-		metric, _ := strconv.ParseUint(f[6], 10, 64)
-		mask, _ := strconv.ParseUint(f[7], 16, 32)
-		var addr [4]byte
-		binary.NativeEndian.PutUint32(addr[:], uint32(destination))
-		routes = append(routes, route{netip.PrefixFrom(netip.AddrFrom4(addr), bits.OnesCount64(mask)), f[0], metric})
-	}
-	for line := range strings.Lines(h.read("/proc/net/ipv6_route")) {
-		f := strings.Fields(line) // destination, length, source, length, gateway, metric, references, use, flags, device
-		if len(f) < 10 {
-			continue
-		}
-		raw, _ := hex.DecodeString(f[0])
-		length, _ := strconv.ParseUint(f[1], 16, 8)
-		metric, _ := strconv.ParseUint(f[5], 16, 64)
-		const unreachable = 0xffffffff // the metric of each table's null entry
-		if addr, ok := netip.AddrFromSlice(raw); ok && metric != unreachable {
-			routes = append(routes, route{netip.PrefixFrom(addr, int(length)), f[9], metric})
-		}
-	}
-	return routes
-}
-
-// routeTable holds the best route for each prefix.
-type routeTable map[netip.Prefix]route
-
-func (t routeTable) lookup(addr netip.Addr) (route, bool) {
-	for length := addr.BitLen(); length >= 0; length-- {
-		if r, ok := t[netip.PrefixFrom(addr, length).Masked()]; ok {
-			return r, true
-		}
-	}
-	return route{}, false
-}
-
 func (e *exam) checkRoutes() {
-	c, routes := e.config, e.readRoutes()
-	table := routeTable{}
-	for _, r := range routes {
-		if best, ok := table[r.prefix]; !ok || r.metric < best.metric {
-			table[r.prefix] = r
-		}
+	c := e.config
+	routes, err := e.network.routes()
+	if err != nil {
+		e.warn(fmt.Sprintf("the routes cannot be read: %v", err), "run doctor again, where it may use netlink")
+		return
 	}
 	var looping, unrouted []netip.Addr
 	for _, peer := range c.Peers {
 		addr := peer.Underlay.Addr()
-		switch r, ok := table.lookup(addr); {
+		switch r, found := e.network.routeTo(addr); {
 		case addr.Zone() != "":
-		case !ok:
+		case !found:
 			unrouted = append(unrouted, addr)
-		case r.netdev == c.Interface && c.Netns == "":
+		case c.Netns == "" && r.leavesBy(e.ifindex(c.Interface)):
 			looping = append(looping, addr)
 		}
 	}
 	if len(looping) > 0 {
-		r, _ := table.lookup(looping[0])
+		r, _ := e.network.routeTo(looping[0])
 		e.fail(fmt.Sprintf("the route to the underlay address %s leads into %s itself", some(looping), c.Interface),
 			fmt.Sprintf("ip route del %v dev %s, or add a more specific route over the RDMA port", r.prefix, c.Interface))
 	}
@@ -98,17 +46,18 @@ func (e *exam) checkRoutes() {
 // checkOverlap finds overlay routes that would take addresses from the underlay's own network.
 func (e *exam) checkOverlap(routes []route) {
 	netdev := e.netdev()
+	above, beneath := e.ifindex(e.config.Interface), e.ifindex(netdev)
 	overlay := slices.Clone(e.config.Addresses)
 	for _, peer := range e.config.Peers {
 		overlay = append(overlay, peer.Prefixes...)
 	}
 	for _, r := range routes {
-		if r.netdev == e.config.Interface && !r.prefix.IsSingleIP() {
+		if r.leavesBy(above) && !r.prefix.IsSingleIP() {
 			overlay = append(overlay, r.prefix)
 		}
 	}
 	for _, r := range routes {
-		if r.netdev != netdev || !r.prefix.Addr().IsGlobalUnicast() || !e.port.hasGIDIn(r.prefix) {
+		if !r.leavesBy(beneath) || !r.prefix.Addr().IsGlobalUnicast() || !e.hasGIDIn(r.prefix) {
 			continue
 		}
 		if i := slices.IndexFunc(overlay, func(p netip.Prefix) bool { return p.Bits() >= r.prefix.Bits() && p.Overlaps(r.prefix) }); i >= 0 {
@@ -119,13 +68,8 @@ func (e *exam) checkOverlap(routes []route) {
 	}
 }
 
-func (p *port) hasGIDIn(prefix netip.Prefix) bool {
-	for gid := range p.gids {
-		if prefix.Contains(gid) {
-			return true
-		}
-	}
-	return false
+func (e *exam) hasGIDIn(prefix netip.Prefix) bool {
+	return slices.ContainsFunc(e.port.GIDs, func(g verbs.GIDEntry) bool { return prefix.Contains(g.GID.Addr()) })
 }
 
 func some(addrs []netip.Addr) string {

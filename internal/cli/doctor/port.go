@@ -7,51 +7,34 @@ import (
 	"strconv"
 	"strings"
 
-	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/port"
+	"ipoibd/verbs"
 )
 
 const devicesDir = "/sys/class/infiniband"
 
-type port struct {
-	device            string
-	number            int
-	state             string // "ACTIVE", "INIT", "DOWN", ...
-	infiniBand, iWARP bool
-	gids              map[netip.Addr]string // with the network device of each, on RoCE
-	netdevs           []string
+func portDir(p port.Candidate) string {
+	return fmt.Sprintf("%s/%s/ports/%d", devicesDir, p.Device.Name, p.Number)
 }
 
-func (p *port) String() string { return fmt.Sprintf("%s:%d", p.device, p.number) }
-
-func (p *port) active() bool { return p.state == "ACTIVE" }
-
-func (p *port) owns(addr netip.Addr) bool {
-	_, ok := p.gids[addr.WithZone("")]
-	return ok
-}
-
-func (h host) readPorts() []port {
-	var ports []port
-	for _, device := range h.list(devicesDir) {
-		for _, number := range h.list(devicesDir, device, "ports") {
-			dir := devicesDir + "/" + device + "/ports/" + number
-			p := port{
-				device:     device,
-				infiniBand: h.read(dir, "link_layer") == "InfiniBand",
-				iWARP:      strings.HasSuffix(h.read(devicesDir, device, "node_type"), "RNIC"),
-				gids:       map[netip.Addr]string{},
-			}
-			p.number, _ = strconv.Atoi(number)
-			_, p.state, _ = strings.Cut(h.read(dir, "state"), ": ")
-			for _, index := range h.list(dir, "gids") {
-				gid, err := netip.ParseAddr(h.read(dir, "gids", index))
-				if err != nil || gid.IsUnspecified() {
-					continue
-				}
-				netdev := h.read(dir, "gid_attrs/ndevs", index)
-				p.gids[gid.Unmap()] = netdev
-				if netdev != "" && !slices.Contains(p.netdevs, netdev) {
-					p.netdevs = append(p.netdevs, netdev)
+// readPorts learns from sysfs what the daemon learns by opening each device.
+func (h host) readPorts() []port.Candidate {
+	var ports []port.Candidate
+	for _, name := range h.list(devicesDir) {
+		device := verbs.DeviceAttr{Name: name, IWARP: strings.HasSuffix(h.read(devicesDir, name, "node_type"), "RNIC")}
+		for _, number := range h.rows(devicesDir, name, "ports") {
+			p := port.Candidate{Device: device, Number: number}
+			dir := portDir(p)
+			_, state, _ := strings.Cut(h.read(dir, "state"), ": ")
+			p.Attr = verbs.PortAttr{Active: state == "ACTIVE", State: state, InfiniBand: h.read(dir, "link_layer") == "InfiniBand"}
+			for _, index := range h.rows(dir, "gids") {
+				row := strconv.Itoa(int(index))
+				if gid, err := netip.ParseAddr(h.read(dir, "gids", row)); err == nil && !gid.IsUnspecified() {
+					p.GIDs = append(p.GIDs, verbs.GIDEntry{
+						GID: verbs.GIDFromAddr(gid), Index: index,
+						RoCEv2:  h.read(dir, "gid_attrs/types", row) == "RoCE v2",
+						Ifindex: h.ifindex(h.read(dir, "gid_attrs/ndevs", row)),
+					})
 				}
 			}
 			ports = append(ports, p)
@@ -60,44 +43,52 @@ func (h host) readPorts() []port {
 	return ports
 }
 
-// choosePort prefers what the daemon does: the named port, else the owner of the
-// listening address, else an active one.
-func choosePort(ports []port, c config.Config) *port {
-	var best *port
-	bestScore := -1
-	for i := range ports {
-		p := &ports[i]
-		if c.Device != "" && p.device != c.Device || c.DevicePort != 0 && p.number != int(c.DevicePort) {
-			continue
-		}
-		score := 0
-		for _, merit := range []bool{p.owns(c.Listen.Addr()), p.owns(c.GID), !p.iWARP, p.active()} {
-			if score *= 2; merit {
-				score++
-			}
-		}
-		if score > bestScore {
-			best, bestScore = p, score
+// rows returns in order the numbers that name a directory's entries, as far as verbs can address them.
+func (h host) rows(parts ...string) (rows []uint8) {
+	for _, name := range h.list(parts...) {
+		if n, err := strconv.ParseUint(name, 10, 8); err == nil {
+			rows = append(rows, uint8(n))
 		}
 	}
-	return best
+	slices.Sort(rows)
+	return rows
+}
+
+// pickPort returns the port that the daemon would use. Where --gid or --listen rules out every port,
+// it returns the one that would be used without them, so that the other checks have one to look at.
+func (e *exam) pickPort() *port.Candidate {
+	if len(e.ports) == 0 {
+		return nil
+	}
+	o := e.config.Port()
+	listens, gids := []netip.Addr{o.Listen, {}}, []netip.Addr{o.GID, {}}
+	for _, o.Listen = range listens {
+		for _, o.GID = range gids {
+			if p, err := port.Pick(o, e.ports, e.addresses); err == nil {
+				return &p
+			}
+		}
+	}
+	return nil
 }
 
 // netdev returns the network device that carries the daemon's RoCE traffic, or "".
 func (e *exam) netdev() string {
-	if e.port == nil || len(e.port.netdevs) == 0 {
+	if e.port == nil || len(e.port.GIDs) == 0 {
 		return ""
 	}
-	for _, addr := range []netip.Addr{e.config.GID, e.config.Listen.Addr().WithZone("")} {
-		if netdev := e.port.gids[addr]; netdev != "" {
-			return netdev
+	o, row := e.config.Port(), 0
+	for _, addr := range []netip.Addr{o.GID, o.Listen.WithZone("")} {
+		if i := slices.IndexFunc(e.port.GIDs, func(g verbs.GIDEntry) bool { return g.GID.Addr() == addr }); i >= 0 {
+			row = i
+			break
 		}
 	}
-	return e.port.netdevs[0]
+	return e.read(portDir(*e.port), "gid_attrs/ndevs", strconv.Itoa(int(e.port.GIDs[row].Index)))
 }
 
 func (e *exam) checkPort() {
-	c, p := e.config, e.port
+	o, p := e.config.Port(), e.port
 	switch {
 	case len(e.ports) == 0:
 		e.fail("there is no RDMA device",
@@ -110,31 +101,32 @@ func (e *exam) checkPort() {
 		}
 		e.fail("no RDMA port matches --device", "choose among "+strings.Join(names, ", "))
 		return
-	case p.iWARP:
-		e.fail(p.device+" is an iWARP device, which ipoibd cannot use", "give --device a RoCE or InfiniBand port")
+	case p.Device.IWARP:
+		e.fail(p.Device.Name+" is an iWARP device, which ipoibd cannot use", "give --device a RoCE or InfiniBand port")
 		return
-	case p.active():
-	case p.infiniBand && (p.state == "INIT" || p.state == "ARMED"):
-		e.fail(fmt.Sprintf("%v is %s: no subnet manager has set it up", p, p.state), "start one on the fabric, such as opensm")
+	case p.Attr.Active:
+	case p.Attr.InfiniBand && (p.Attr.State == "INIT" || p.Attr.State == "ARMED"):
+		e.fail(fmt.Sprintf("%v is %s: no subnet manager has set it up", p, p.Attr.State), "start one on the fabric, such as opensm")
 	case e.netdev() != "":
-		e.fail(fmt.Sprintf("%v is %s", p, p.state), "check the cable, and run: ip link set "+e.netdev()+" up")
+		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and run: ip link set "+e.netdev()+" up")
 	default:
-		e.fail(fmt.Sprintf("%v is %s", p, p.state), "check the cable and the switch port; on RoCE, bring up the device that `rdma link` shows")
+		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable and the switch port; on RoCE, bring up the device that `rdma link` shows")
 	}
 
-	listen := c.Listen.Addr()
-	if p.infiniBand && c.CM == config.RDMACM && (c.Discovers() || !listen.IsValid()) {
+	if p.Attr.InfiniBand && o.RDMACM && (o.Discovers || !o.Listen.IsValid()) {
 		e.fail("on InfiniBand, --cm rdmacm cannot find peers by itself",
 			"use --cm native, or give --listen and --peer the addresses of the kernel's IPoIB interfaces")
 	}
-	if !p.infiniBand && listen.IsValid() && !p.owns(listen) {
-		e.fail(fmt.Sprintf("the listening address %v is not an address of %v", listen, p),
+	if e.addressesErr != nil {
+		e.fail(e.addressesErr.Error(), "run doctor again, where it may use netlink")
+	} else if o.Listen.IsValid() && !p.Owns(o.Listen, e.addresses) {
+		e.fail(fmt.Sprintf("the listening address %v is not an address of %v", o.Listen, p),
 			"add it to the port's network device (see `rdma link`), or correct --listen")
 	}
-	if c.GID.IsValid() && !p.owns(c.GID) {
-		e.fail(fmt.Sprintf("%v is not a GID of %v", c.GID, p), "give --gid one that `ibv_devinfo -v` lists, or leave it out")
+	if o.GID.IsValid() && !p.HasGID(o.GID) {
+		e.fail(fmt.Sprintf("%v is not a GID of %v", o.GID, p), "give --gid one that `ibv_devinfo -v` lists, or leave it out")
 	}
-	if p.infiniBand {
+	if p.Attr.InfiniBand {
 		e.pass("%v is active, InfiniBand", p)
 	} else {
 		e.pass("%v is active, RoCE on %s", p, e.netdev())
@@ -150,7 +142,7 @@ func (e *exam) checkMTU() {
 	)
 	netdev := e.netdev()
 	if netdev == "" {
-		if e.port != nil && e.port.infiniBand {
+		if e.port != nil && e.port.Attr.InfiniBand {
 			e.pass("interface %d; the subnet manager sets the fabric's", e.config.MTU)
 		}
 		return

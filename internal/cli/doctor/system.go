@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/mad/umad"
 )
 
 const (
@@ -37,20 +38,9 @@ func (e *exam) checkModules() {
 	if e.config.CM == config.Native && e.exists("/sys/module/ib_cm") {
 		e.fail("ib_cm is loaded, and --cm native cannot run beside it",
 			"use --cm rdmacm; or give up kernel IPoIB, librdmacm, NFS/RDMA, iSER and SRP on this host: modprobe -r "+
-				strings.Join(e.unloadOrder(nil, "ib_cm"), " "))
+				strings.Join(umad.UnloadOrder(os.DirFS(e.path("/sys")), "ib_cm"), " "))
 	}
 	e.pass("%s", strings.Join(names, ", "))
-}
-
-// unloadOrder appends a module to order, after all that hold it.
-func (e *exam) unloadOrder(order []string, module string) []string {
-	if slices.Contains(order, module) {
-		return order
-	}
-	for _, holder := range e.list("/sys/module", module, "holders") {
-		order = e.unloadOrder(order, holder)
-	}
-	return append(order, module)
 }
 
 // providerOf maps kernel drivers to the libibverbs providers that they need.
@@ -68,9 +58,9 @@ func (e *exam) checkProvider() {
 		}
 	}
 	want := ""
-	if e.port != nil && !e.port.iWARP {
-		driver, _ := os.Readlink(e.path(devicesDir, e.port.device, "device/driver"))
-		if want = providerOf[filepath.Base(driver)]; e.exists(devicesDir, e.port.device, "parent") {
+	if e.port != nil && !e.port.Device.IWARP {
+		driver, _ := os.Readlink(e.path(devicesDir, e.port.Device.Name, "device/driver"))
+		if want = providerOf[filepath.Base(driver)]; e.exists(devicesDir, e.port.Device.Name, "parent") {
 			want = "rxe"
 		}
 	}
@@ -82,7 +72,7 @@ func (e *exam) checkProvider() {
 	case want == "":
 		e.pass("%d installed", len(registered))
 	case !slices.Contains(registered, want):
-		e.fail(fmt.Sprintf("%s needs the provider %s, which /etc/libibverbs.d does not list", e.port.device, want), fix)
+		e.fail(fmt.Sprintf("%s needs the provider %s, which /etc/libibverbs.d does not list", e.port.Device.Name, want), fix)
 	case !e.hasProviderLibrary(want):
 		e.fail(fmt.Sprintf("the library of the provider %s, lib%[1]s-rdmav*.so, is missing", want), fix)
 	default:
@@ -109,13 +99,13 @@ func (e *exam) checkNodes() {
 	}
 	if p := e.port; p != nil {
 		for _, name := range e.list(verbsDir) {
-			if e.read(verbsDir, name, "ibdev") == p.device {
+			if e.read(verbsDir, name, "ibdev") == p.Device.Name {
 				nodes = append(nodes, "/dev/infiniband/"+name)
 			}
 		}
 		for _, name := range e.list(madDir) {
 			if e.config.CM == config.Native && strings.HasPrefix(name, "umad") &&
-				e.read(madDir, name, "ibdev") == p.device && e.number(madDir, name, "port") == p.number {
+				e.read(madDir, name, "ibdev") == p.Device.Name && e.number(madDir, name, "port") == int(p.Number) {
 				nodes = append(nodes, "/dev/infiniband/"+name)
 			}
 		}

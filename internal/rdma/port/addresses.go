@@ -15,13 +15,16 @@ import (
 // dumpAttempts bounds the retries of a dump that changes keep interrupting.
 const dumpAttempts = 3
 
+// HostAddresses returns the addresses of the host's network interfaces.
+func HostAddresses() ([]Address, error) { return hostAddresses(dumpHost) }
+
 func dumpHost() ([]netlink.Link, []netlink.Addr, error) {
 	links, linkErr := netlink.LinkList()
 	addrs, addrErr := netlink.AddrList(nil, netlink.FAMILY_ALL)
 	return links, addrs, cmp.Or(linkErr, addrErr)
 }
 
-func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]address, error) {
+func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]Address, error) {
 	for range dumpAttempts {
 		links, addrs, err := dump()
 		if err == nil {
@@ -34,7 +37,7 @@ func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]addre
 	return nil, hca.Downf("the host's addresses keep changing while they are read: wait for them to settle")
 }
 
-func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []address) {
+func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []Address) {
 	const ipoibAddrLen = 20 // flags, QPN, subnet prefix, port GUID
 	byIndex := map[int]*netlink.LinkAttrs{}
 	vlans := map[int]bool{}
@@ -51,10 +54,10 @@ func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []addres
 		if !ok || link == nil {
 			continue
 		}
-		a := address{ip: ip.Unmap(), ifindex: link.Index, ifname: link.Name, tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
-		a.vlan = vlans[link.Index]
+		a := Address{IP: ip.Unmap(), Ifindex: link.Index, Ifname: link.Name, Tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
+		a.VLAN = vlans[link.Index]
 		if len(link.HardwareAddr) == ipoibAddrLen {
-			a.portGUID = [8]byte(link.HardwareAddr[12:])
+			a.PortGUID = [8]byte(link.HardwareAddr[12:])
 		}
 		addresses = append(addresses, a)
 	}

@@ -15,7 +15,7 @@ func addrOn(index int) netlink.Addr {
 }
 
 func TestInterruptedDumps(t *testing.T) {
-	read := func(interruptions int) ([]address, error) {
+	read := func(interruptions int) ([]Address, error) {
 		return hostAddresses(func() ([]netlink.Link, []netlink.Addr, error) {
 			if interruptions--; interruptions >= 0 {
 				return nil, nil, netlink.ErrDumpInterrupted
@@ -37,7 +37,7 @@ func TestVLANsAreKnown(t *testing.T) {
 		&netlink.Vlan{LinkAttrs: netlink.LinkAttrs{Index: 3, ParentIndex: 2, MasterIndex: 4}},
 		&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Index: 4}},
 	}, []netlink.Addr{addrOn(2), addrOn(3), addrOn(4)})
-	if len(got) != 3 || got[0].vlan || !got[1].vlan || !got[2].vlan {
+	if len(got) != 3 || got[0].VLAN || !got[1].VLAN || !got[2].VLAN {
 		t.Errorf("got %+v", got)
 	}
 }

@@ -11,45 +11,54 @@ import (
 	"ipoibd/verbs"
 )
 
-// candidate is a port and its tables.
-type candidate struct {
-	device verbs.DeviceAttr
-	number uint8
-	attr   verbs.PortAttr
-	gids   []verbs.GIDEntry
-	pkeys  []verbs.PKey
+// Candidate is a port and its tables.
+type Candidate struct {
+	Device verbs.DeviceAttr
+	Number uint8
+	Attr   verbs.PortAttr
+	GIDs   []verbs.GIDEntry
+	PKeys  []verbs.PKey
 }
 
-func (c candidate) String() string { return fmt.Sprintf("%s:%d", c.device.Name, c.number) }
+func (c Candidate) String() string { return fmt.Sprintf("%s:%d", c.Device.Name, c.Number) }
 
-// address is an IP address of the host.
-type address struct {
-	ip        netip.Addr
-	ifindex   int
-	ifname    string
-	tentative bool    // duplicate address detection has not passed it
-	vlan      bool    // the interface is a VLAN, or a bridge or bond that holds one
-	portGUID  [8]byte // of the port under a kernel IPoIB interface
+// Address is an IP address of the host.
+type Address struct {
+	IP        netip.Addr
+	Ifindex   int
+	Ifname    string
+	Tentative bool    // duplicate address detection has not passed it
+	VLAN      bool    // the interface is a VLAN, or a bridge or bond that holds one
+	PortGUID  [8]byte // of the port under a kernel IPoIB interface
 }
 
-// choose picks one of ports, of which there is at least one, and the table entries to use on it.
-func choose(o Options, ports []candidate, addresses []address) (candidate, hca.Binding, error) {
-	ports, err := narrow(o, ports, addresses)
+// choose picks a port, and the table entries to use on it.
+func choose(o Options, ports []Candidate, addresses []Address) (Candidate, hca.Binding, error) {
+	port, err := Pick(o, ports, addresses)
 	if err != nil {
-		return candidate{}, hca.Binding{}, err
+		return Candidate{}, hca.Binding{}, err
 	}
 	// No second choice: a GID that is a moment late must not move the node to another link.
-	port := slices.MinFunc(ports, func(a, b candidate) int { return cmp.Compare(a.rank(o), b.rank(o)) })
 	binding, err := port.bind(o, addresses)
 	return port, binding, err
 }
 
+// Pick returns the one of ports, of which there is at least one, that Open would try to use.
+// That port may yet be down or unfit. Pick does no I/O.
+func Pick(o Options, ports []Candidate, addresses []Address) (Candidate, error) {
+	ports, err := narrow(o, ports, addresses)
+	if err != nil {
+		return Candidate{}, err
+	}
+	return slices.MinFunc(ports, func(a, b Candidate) int { return cmp.Compare(a.rank(o), b.rank(o)) }), nil
+}
+
 // rank puts active ports before those that are down, and those before ports that can never serve.
-func (c candidate) rank(o Options) int {
+func (c Candidate) rank(o Options) int {
 	switch {
 	case c.supports(o) != nil:
 		return 2
-	case !c.attr.Active:
+	case !c.Attr.Active:
 		return 1
 	default:
 		return 0
@@ -57,29 +66,29 @@ func (c candidate) rank(o Options) int {
 }
 
 // narrow keeps the ports that --device, --listen and --gid allow.
-func narrow(o Options, ports []candidate, addresses []address) ([]candidate, error) {
+func narrow(o Options, ports []Candidate, addresses []Address) ([]Candidate, error) {
 	ports = slices.Clone(ports)
-	keep := func(match func(candidate) bool) bool {
-		ports = slices.DeleteFunc(ports, func(c candidate) bool { return !match(c) })
+	keep := func(match func(Candidate) bool) bool {
+		ports = slices.DeleteFunc(ports, func(c Candidate) bool { return !match(c) })
 		return len(ports) > 0
 	}
 	where := "any RDMA device"
 	if o.Device != "" {
 		where = fmt.Sprintf("RDMA device %q", o.Device)
-		if !keep(func(c candidate) bool { return c.device.Name == o.Device }) {
+		if !keep(func(c Candidate) bool { return c.Device.Name == o.Device }) {
 			return nil, noSuchDevice(o.Device)
 		}
 	}
-	if o.Port != 0 && !keep(func(c candidate) bool { return c.number == o.Port }) {
+	if o.Port != 0 && !keep(func(c Candidate) bool { return c.Number == o.Port }) {
 		return nil, fmt.Errorf("there is no port %d on %s: name one from `rdma link` in --device", o.Port, where)
 	}
-	if !slices.ContainsFunc(ports, func(c candidate) bool { return !c.device.IWARP }) {
+	if !slices.ContainsFunc(ports, func(c Candidate) bool { return !c.Device.IWARP }) {
 		return ports, nil // refused by name later, whatever their addresses
 	}
-	if o.Listen.IsValid() && !keep(func(c candidate) bool { return c.owns(o.Listen, addresses) }) {
+	if o.Listen.IsValid() && !keep(func(c Candidate) bool { return c.Owns(o.Listen, addresses) }) {
 		return nil, hca.Absentf("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", o.Listen, where)
 	}
-	if o.GID.IsValid() && !keep(func(c candidate) bool { return len(c.entriesOf(o.GID)) > 0 }) {
+	if o.GID.IsValid() && !keep(func(c Candidate) bool { return c.HasGID(o.GID) }) {
 		return nil, hca.Absentf("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", o.GID, where)
 	}
 	return ports, nil
@@ -89,55 +98,58 @@ func noSuchDevice(name string) error {
 	return hca.Absentf("no RDMA device named %q: name one from `rdma link` in --device, or wait for it with --wait-device", name)
 }
 
-func (a address) is(ip netip.Addr) bool {
+func (a Address) is(ip netip.Addr) bool {
 	zone := ip.Zone()
-	return a.ip == ip.WithZone("") && (zone == "" || zone == a.ifname || zone == strconv.Itoa(a.ifindex))
+	return a.IP == ip.WithZone("") && (zone == "" || zone == a.Ifname || zone == strconv.Itoa(a.Ifindex))
 }
 
-// owns reports whether ip is an address of a network interface on the port.
-func (c candidate) owns(ip netip.Addr, addresses []address) bool {
-	return slices.ContainsFunc(addresses, func(a address) bool {
-		return a.is(ip) && slices.ContainsFunc(c.gids, func(g verbs.GIDEntry) bool {
-			if c.attr.InfiniBand {
-				return a.portGUID == [8]byte(g.GID[8:])
+// Owns reports whether ip is an address of a network interface on the port.
+func (c Candidate) Owns(ip netip.Addr, addresses []Address) bool {
+	return slices.ContainsFunc(addresses, func(a Address) bool {
+		return a.is(ip) && slices.ContainsFunc(c.GIDs, func(g verbs.GIDEntry) bool {
+			if c.Attr.InfiniBand {
+				return a.PortGUID == [8]byte(g.GID[8:])
 			}
-			return a.ifindex == g.Ifindex
+			return a.Ifindex == g.Ifindex
 		})
 	})
 }
 
+// HasGID reports whether gid is an InfiniBand or RoCE v2 GID of the port.
+func (c Candidate) HasGID(gid netip.Addr) bool { return len(c.entriesOf(gid)) > 0 }
+
 // entriesOf returns the rows that hold gid, leaving out RoCE v1.
-func (c candidate) entriesOf(gid netip.Addr) []verbs.GIDEntry {
+func (c Candidate) entriesOf(gid netip.Addr) []verbs.GIDEntry {
 	return c.entries(func(addr netip.Addr) bool { return addr == gid.Unmap().WithZone("") })
 }
 
-func (c candidate) entries(match func(netip.Addr) bool) []verbs.GIDEntry {
-	return slices.DeleteFunc(slices.Clone(c.gids), func(g verbs.GIDEntry) bool {
-		return !c.attr.InfiniBand && !g.RoCEv2 || !match(g.GID.Addr())
+func (c Candidate) entries(match func(netip.Addr) bool) []verbs.GIDEntry {
+	return slices.DeleteFunc(slices.Clone(c.GIDs), func(g verbs.GIDEntry) bool {
+		return !c.Attr.InfiniBand && !g.RoCEv2 || !match(g.GID.Addr())
 	})
 }
 
 // supports says whether the kind of port allows the configuration at all.
-func (c candidate) supports(o Options) error {
+func (c Candidate) supports(o Options) error {
 	switch {
-	case c.device.IWARP:
-		return fmt.Errorf("%s is an iWARP device, which is not supported: choose a RoCE or InfiniBand port with --device", c.device.Name)
-	case c.attr.InfiniBand && o.RDMACM && (!o.Listen.IsValid() || o.Discovers):
+	case c.Device.IWARP:
+		return fmt.Errorf("%s is an iWARP device, which is not supported: choose a RoCE or InfiniBand port with --device", c.Device.Name)
+	case c.Attr.InfiniBand && o.RDMACM && (!o.Listen.IsValid() || o.Discovers):
 		return fmt.Errorf("on InfiniBand port %v, --cm rdmacm needs --listen and --peer with addresses of kernel IPoIB, and cannot discover: give those, or use --cm native", c)
 	}
 	return nil
 }
 
-func (c candidate) bind(o Options, addresses []address) (hca.Binding, error) {
+func (c Candidate) bind(o Options, addresses []Address) (hca.Binding, error) {
 	if err := c.supports(o); err != nil {
 		return hca.Binding{}, err
 	}
-	if !c.attr.Active {
+	if !c.Attr.Active {
 		remedy := "bring its network interface up and check the cable"
-		if c.attr.InfiniBand {
+		if c.Attr.InfiniBand {
 			remedy = "check the cable and that a subnet manager is running"
 		}
-		return hca.Binding{}, hca.Downf("RDMA port %v is down (%s): %s", c, c.attr.State, remedy)
+		return hca.Binding{}, hca.Downf("RDMA port %v is down (%s): %s", c, c.Attr.State, remedy)
 	}
 	gid, err := c.chooseGID(o, addresses)
 	if err != nil {
@@ -147,19 +159,19 @@ func (c candidate) bind(o Options, addresses []address) (hca.Binding, error) {
 	if err != nil {
 		return hca.Binding{}, err
 	}
-	return hca.Binding{Port: c.number, Attr: c.attr, GID: gid, PKey: pkey, PKeyIndex: uint16(index)}, nil
+	return hca.Binding{Port: c.Number, Attr: c.Attr, GID: gid, PKey: pkey, PKeyIndex: uint16(index)}, nil
 }
 
-func (c candidate) chooseGID(o Options, addresses []address) (verbs.GIDEntry, error) {
+func (c Candidate) chooseGID(o Options, addresses []Address) (verbs.GIDEntry, error) {
 	listen, listens := o.Listen, o.Listen.IsValid()
-	if listens && slices.ContainsFunc(addresses, func(a address) bool { return a.is(listen) && a.tentative }) {
+	if listens && slices.ContainsFunc(addresses, func(a Address) bool { return a.is(listen) && a.Tentative }) {
 		return verbs.GIDEntry{}, stillTentative(listen, c)
 	}
 	all := c.entries(netip.Addr.IsValid)
 	switch {
-	case c.attr.InfiniBand && o.GID.IsValid():
+	case c.Attr.InfiniBand && o.GID.IsValid():
 		return c.entriesOf(o.GID)[0], nil // narrow saw it
-	case c.attr.InfiniBand:
+	case c.Attr.InfiniBand:
 		// The architecture puts the port's own GID in row 0; the others are aliases.
 		if i := slices.IndexFunc(all, func(g verbs.GIDEntry) bool { return g.Index == 0 }); i >= 0 {
 			return all[i], nil
@@ -189,50 +201,50 @@ func (c candidate) chooseGID(o Options, addresses []address) (verbs.GIDEntry, er
 
 // onSegment keeps the addresses of the interface that has --listen, or without that, those on no VLAN.
 // A port lists its VLANs' GIDs too, and one that is ready sooner must not draw the node there.
-func onSegment(o Options, addresses []address) []address {
+func onSegment(o Options, addresses []Address) []Address {
 	listen, listens := o.Listen, o.Listen.IsValid()
 	named := map[int]bool{}
 	for _, a := range addresses {
 		if a.is(listen) {
-			named[a.ifindex] = true
+			named[a.Ifindex] = true
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(addresses), func(a address) bool {
-		return listens && !named[a.ifindex] || !listens && a.vlan
+	return slices.DeleteFunc(slices.Clone(addresses), func(a Address) bool {
+		return listens && !named[a.Ifindex] || !listens && a.VLAN
 	})
 }
 
 // firstReady returns the first RoCE GID that can send and receive. The kernel also lists
 // a GID made from the MAC address when the interface has no such address, and tentative ones.
-func (c candidate) firstReady(entries []verbs.GIDEntry, addresses []address, none error) (verbs.GIDEntry, error) {
+func (c Candidate) firstReady(entries []verbs.GIDEntry, addresses []Address, none error) (verbs.GIDEntry, error) {
 	for _, entry := range entries {
 		for _, a := range addresses {
-			if a.ip != entry.GID.Addr() || a.ifindex != entry.Ifindex {
+			if a.IP != entry.GID.Addr() || a.Ifindex != entry.Ifindex {
 				continue
 			}
-			if !a.tentative {
+			if !a.Tentative {
 				return entry, nil
 			}
-			none = stillTentative(a.ip, c)
+			none = stillTentative(a.IP, c)
 		}
 	}
 	return verbs.GIDEntry{}, none
 }
 
-func stillTentative(ip netip.Addr, c candidate) error {
+func stillTentative(ip netip.Addr, c Candidate) error {
 	return hca.Downf("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
 // default partition, so there any other --pkey just names the overlay's groups and connections.
-func (c candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err error) {
+func (c Candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err error) {
 	const full, defaultPKey = 0x8000, 0xffff
 	for _, want := range []verbs.PKey{pkey | full, pkey &^ full} {
-		if i := slices.Index(c.pkeys, want); i >= 0 && want&^full != 0 {
+		if i := slices.Index(c.PKeys, want); i >= 0 && want&^full != 0 {
 			return want, i, nil
 		}
 	}
-	if i := slices.Index(c.pkeys, defaultPKey); i >= 0 && !c.attr.InfiniBand {
+	if i := slices.Index(c.PKeys, defaultPKey); i >= 0 && !c.Attr.InfiniBand {
 		return pkey | full, i, nil
 	}
 	return 0, 0, hca.Absentf("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)

@@ -16,8 +16,8 @@ var ip = netip.MustParseAddr
 
 type world struct {
 	Options
-	ports     []candidate
-	addresses []address
+	ports     []Candidate
+	addresses []Address
 }
 
 // newWorld has a RoCE port that is down, one that is up with a VLAN, and an InfiniBand port.
@@ -27,21 +27,21 @@ func newWorld() *world {
 	}
 	return &world{
 		Options: Options{PKey: 0xffff, Discovers: true, RDMACM: true},
-		ports: []candidate{
-			{device: verbs.DeviceAttr{Name: "roce0"}, number: 1, attr: verbs.PortAttr{State: "PORT_DOWN"}},
-			{device: verbs.DeviceAttr{Name: "roce0"}, number: 2, attr: verbs.PortAttr{Active: true}, pkeys: []verbs.PKey{0xffff}, gids: []verbs.GIDEntry{
+		ports: []Candidate{
+			{Device: verbs.DeviceAttr{Name: "roce0"}, Number: 1, Attr: verbs.PortAttr{State: "PORT_DOWN"}},
+			{Device: verbs.DeviceAttr{Name: "roce0"}, Number: 2, Attr: verbs.PortAttr{Active: true}, PKeys: []verbs.PKey{0xffff}, GIDs: []verbs.GIDEntry{
 				gid(1, "fe80::ff:fe00:1", true, 2), // made from the MAC address, and not on the interface
 				gid(2, "fe80::1", false, 2), gid(3, "fe80::1", true, 2),
 				gid(4, "192.0.2.1", false, 2), gid(5, "192.0.2.1", true, 2),
 				gid(7, "fe80::2", true, 3), gid(9, "2001:db8::1", true, 3),
 			}},
-			{device: verbs.DeviceAttr{Name: "ib0"}, number: 1, attr: verbs.PortAttr{Active: true, InfiniBand: true},
-				pkeys: []verbs.PKey{0, 0x0001, 0x0002, 0x8001, 0xffff}, gids: []verbs.GIDEntry{gid(0, "fe80::9", false, 0)}},
+			{Device: verbs.DeviceAttr{Name: "ib0"}, Number: 1, Attr: verbs.PortAttr{Active: true, InfiniBand: true},
+				PKeys: []verbs.PKey{0, 0x0001, 0x0002, 0x8001, 0xffff}, GIDs: []verbs.GIDEntry{gid(0, "fe80::9", false, 0)}},
 		},
-		addresses: []address{
-			{ip: ip("fe80::1"), ifindex: 2}, {ip: ip("192.0.2.1"), ifindex: 2},
-			{ip: ip("fe80::2"), ifindex: 3, ifname: "vlan", vlan: true}, {ip: ip("2001:db8::1"), ifindex: 3, vlan: true},
-			{ip: ip("203.0.113.1"), ifindex: 4, portGUID: [8]byte{7: 9}}, {ip: ip("198.51.100.1"), ifindex: 5},
+		addresses: []Address{
+			{IP: ip("fe80::1"), Ifindex: 2}, {IP: ip("192.0.2.1"), Ifindex: 2},
+			{IP: ip("fe80::2"), Ifindex: 3, Ifname: "vlan", VLAN: true}, {IP: ip("2001:db8::1"), Ifindex: 3, VLAN: true},
+			{IP: ip("203.0.113.1"), Ifindex: 4, PortGUID: [8]byte{7: 9}}, {IP: ip("198.51.100.1"), Ifindex: 5},
 		},
 	}
 }
@@ -52,7 +52,7 @@ func (w *world) native()            { w.Device, w.RDMACM = "ib0", false }
 
 // twin gives the VLAN the link-local address of the interface beneath, as the kernel does.
 func (w *world) twin() {
-	w.addresses[2].ip, w.ports[1].gids[5].GID = ip("fe80::1"), verbs.GIDFromAddr(ip("fe80::1"))
+	w.addresses[2].IP, w.ports[1].GIDs[5].GID = ip("fe80::1"), verbs.GIDFromAddr(ip("fe80::1"))
 }
 
 func TestChoose(t *testing.T) {
@@ -76,14 +76,14 @@ func TestChoose(t *testing.T) {
 		"gid on a VLAN":       {func(w *world) { w.GID = ip("fe80::2") }, "gid 7", nil},
 		"twin by its zone":    {func(w *world) { w.twin(); w.static(); w.listen("fe80::1%vlan") }, "gid 7", nil},
 		"twin gid and listen": {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.listen("2001:db8::1") }, "gid 7", nil},
-		"twin gid is late":    {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
-		"VLAN is ready first": {func(w *world) { w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
+		"twin gid is late":    {func(w *world) { w.twin(); w.GID = ip("fe80::1"); w.addresses[0].Tentative = true }, "tentative", hca.ErrDown},
+		"VLAN is ready first": {func(w *world) { w.addresses[0].Tentative = true }, "tentative", hca.ErrDown},
 		"only a VLAN":         {func(w *world) { w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
 		"static, only a VLAN": {func(w *world) { w.static(); w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
 
 		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
 		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
-		"iWARP":                {func(w *world) { w.Device, w.ports[2].device.IWARP = "ib0", true }, "iWARP", nil},
+		"iWARP":                {func(w *world) { w.Device, w.ports[2].Device.IWARP = "ib0", true }, "iWARP", nil},
 		"no such port":         {func(w *world) { w.Device, w.Port = "roce0", 3 }, "no port 3", nil},
 		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, hca.ErrAbsent},
 		"down":                 {func(w *world) { w.Device, w.Port = "roce0", 1 }, "PORT_DOWN", hca.ErrDown},
@@ -93,7 +93,7 @@ func TestChoose(t *testing.T) {
 		"no such P_Key":        {func(w *world) { w.native(); w.PKey = 0x8003 }, "P_Key 0x8003", hca.ErrAbsent},
 		"empty P_Key":          {func(w *world) { w.native(); w.PKey = 0x8000 }, "P_Key 0x8000", hca.ErrAbsent},
 		"no IPv6":              {func(w *world) { w.addresses = w.addresses[1:2] }, "enable IPv6", hca.ErrAbsent},
-		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].tentative = true }, "tentative", hca.ErrDown},
+		"tentative":            {func(w *world) { w.addresses = w.addresses[:2]; w.addresses[0].Tentative = true }, "tentative", hca.ErrDown},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld()

@@ -33,7 +33,7 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 		}
 	}
 	defer closeAll()
-	var ports []candidate
+	var ports []Candidate
 	var unusable error // why some device could not be looked at
 	for _, info := range infos {
 		dev, found, err := survey(info)
@@ -46,7 +46,7 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 	if len(ports) == 0 {
 		return nil, hca.Binding{}, cmp.Or(unusable, hca.Absentf("no RDMA device has a port: check `rdma link`"))
 	}
-	addresses, err := hostAddresses(dumpHost)
+	addresses, err := HostAddresses()
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
@@ -60,15 +60,15 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
-	plain := adapter.New(opened[chosen.device.Name], binding.Port)
+	plain := adapter.New(opened[chosen.Device.Name], binding.Port)
 	var dev hca.Device = plain
-	if chosen.device.SoftRoCE {
-		if err := rxe.Tend(chosen.device.Name, o.RepairRXE, closeAll); err != nil {
+	if chosen.Device.SoftRoCE {
+		if err := rxe.Tend(chosen.Device.Name, o.RepairRXE, closeAll); err != nil {
 			return nil, hca.Binding{}, err
 		}
 		dev = rxe.Wrap(plain, binding.GID, o.Wake)
 	}
-	delete(opened, chosen.device.Name)
+	delete(opened, chosen.Device.Name)
 	return dev, binding, nil
 }
 
@@ -91,7 +91,7 @@ func listDevices(name string) ([]verbs.DeviceInfo, error) {
 }
 
 // survey opens a device and reads the tables of its ports.
-func survey(info verbs.DeviceInfo) (*verbs.Device, []candidate, error) {
+func survey(info verbs.DeviceInfo) (*verbs.Device, []Candidate, error) {
 	if err := checkNode(info.Node); err != nil {
 		return nil, nil, err
 	}
@@ -99,15 +99,15 @@ func survey(info verbs.DeviceInfo) (*verbs.Device, []candidate, error) {
 	if err != nil {
 		return nil, nil, explainDeviceError(info.Name, err)
 	}
-	var ports []candidate
+	var ports []Candidate
 	for i := range dev.Attr().Ports {
-		c := candidate{device: dev.Attr(), number: i + 1}
-		c.attr, err = dev.Port(c.number)
+		c := Candidate{Device: dev.Attr(), Number: i + 1}
+		c.Attr, err = dev.Port(c.Number)
 		if err == nil {
-			c.gids, err = dev.GIDs(c.number)
+			c.GIDs, err = dev.GIDs(c.Number)
 		}
-		if err == nil && !c.device.IWARP { // which has no partitions
-			c.pkeys, err = dev.PKeys(c.number)
+		if err == nil && !c.Device.IWARP { // which has no partitions
+			c.PKeys, err = dev.PKeys(c.Number)
 		}
 		if err != nil {
 			_ = dev.Close() // the first error is the one to report

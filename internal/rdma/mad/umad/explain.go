@@ -39,7 +39,7 @@ func whoHasTheCM(sys fs.FS) string {
 	if _, err := fs.Stat(sys, "module/ib_cm/holders"); err != nil {
 		return "another ipoibd with --cm native, or an ib_cm built into the kernel; stop the other, or use --cm rdmacm"
 	}
-	order := unloadOrder(sys, "ib_cm", nil)
+	order := UnloadOrder(sys, "ib_cm")
 	held := ""
 	if holders := order[:len(order)-1]; len(holders) > 0 {
 		held = ", held by " + strings.Join(holders, ", ")
@@ -47,6 +47,9 @@ func whoHasTheCM(sys fs.FS) string {
 	return fmt.Sprintf("the kernel module ib_cm is loaded%s; use --cm rdmacm, or run `rmmod %s`, which costs this host "+
 		"kernel IPoIB, librdmacm, NFS over RDMA, NVMe over RDMA, iSER and SRP", held, strings.Join(order, " "))
 }
+
+// UnloadOrder lists the kernel modules that must be unloaded to be rid of module, which comes last. sys is /sys.
+func UnloadOrder(sys fs.FS, module string) []string { return unloadOrder(sys, module, nil) }
 
 // unloadOrder appends module to order, after all that hold it directly or through others.
 func unloadOrder(sys fs.FS, module string, order []string) []string {

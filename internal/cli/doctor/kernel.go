@@ -1,0 +1,54 @@
+package doctor
+
+import (
+	"cmp"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+
+	"ipoibd/internal/rdma/port"
+)
+
+// network is what the kernel says of addresses and routes.
+type network interface {
+	addresses() ([]port.Address, error)
+	// routes returns the main table.
+	routes() ([]route, error)
+	// routeTo returns the route that a packet to addr would take.
+	routeTo(addr netip.Addr) (r route, found bool)
+}
+
+type route struct {
+	prefix  netip.Prefix
+	ifindex int // zero if it has several next hops
+}
+
+func (r route) leavesBy(ifindex int) bool { return ifindex != 0 && r.ifindex == ifindex }
+
+// kernel is the network of the calling process.
+type kernel struct{}
+
+func (kernel) addresses() ([]port.Address, error) { return port.HostAddresses() }
+
+func (kernel) routes() ([]route, error) {
+	v4, errV4 := netlink.RouteList(nil, netlink.FAMILY_V4)
+	v6, errV6 := netlink.RouteList(nil, netlink.FAMILY_V6)
+	var routes []route
+	for _, r := range append(v4, v6...) {
+		routes = append(routes, routeOf(r))
+	}
+	return routes, cmp.Or(errV4, errV6)
+}
+
+func (kernel) routeTo(addr netip.Addr) (route, bool) {
+	matches, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
+	if err != nil || len(matches) == 0 {
+		return route{}, false
+	}
+	return routeOf(matches[0]), true
+}
+
+func routeOf(r netlink.Route) route {
+	prefix, _ := netip.ParsePrefix(r.Dst.String()) // one that is not IP's overlaps nothing
+	return route{prefix, r.LinkIndex}
+}
