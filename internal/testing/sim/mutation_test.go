@@ -17,7 +17,7 @@ import (
 func TestMutationsAreCaught(t *testing.T) {
 	for _, m := range []struct{ name, file, old, new string }{
 		{
-			"no drain", "drain.go",
+			"no drain", "reaper.go",
 			"func (w *Worker) drain(c *Conn) {",
 			"func (w *Worker) drain(c *Conn) { w.detach(c); w.destroy(c, stats.ReapFlushed) }\nfunc (w *Worker) unused(c *Conn) {",
 		},
