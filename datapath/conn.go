@@ -25,7 +25,7 @@ type Peer struct {
 	Flow stats.Flow
 
 	restricted bool   // its packets must come from its own prefixes
-	lanes      []lane // each belongs to its worker
+	lanes      []lane // each belongs to its worker's sender
 }
 
 // lane is one worker's way to one peer.
@@ -44,6 +44,8 @@ func (p *Path) NewPeer(tag uint64, restricted bool) *Peer {
 	}
 	return peer
 }
+
+func (p *Peer) laneOf(w *Worker) *lane { return &p.lanes[w.number] }
 
 type direction uint8
 
@@ -69,14 +71,14 @@ const (
 )
 
 // Conn is the queue pair of one connection. The control goroutine makes it and moves it
-// through its states. With Start, Discard or Drain it passes to its worker, which alone
-// polls its completions and so alone can know when it is drained.
+// through its states. With Start, Discard or Drain it passes to one half of its worker,
+// which alone polls its completions and so alone can know when it is drained.
 type Conn struct {
 	// Tag is the caller's.
 	Tag uint64
 
 	qp         hca.QP
-	worker     *Worker
+	owner      *half // the sender's if outbound, the receiver's if inbound
 	peer       *Peer
 	direction  direction
 	index      connIndex
@@ -84,7 +86,7 @@ type Conn struct {
 
 	used, heard atomic.Uint64 // see Activity
 
-	// The rest is the worker's.
+	// The rest is the owner's.
 	phase      phase
 	terms      wire.Terms
 	deadline   time.Time // of a phase of draining
@@ -101,15 +103,16 @@ type Conn struct {
 // NewConn makes a queue pair for one worker. If it fails, nothing is left taken.
 func (p *Path) NewConn(tag uint64, peer *Peer, worker int, isInbound bool) (*Conn, error) {
 	w := p.workers[worker]
-	c := &Conn{Tag: tag, worker: w, peer: peer, direction: outbound}
+	c := &Conn{Tag: tag, owner: &w.sender.half, peer: peer, direction: outbound}
 	cfg := hca.QPConfig{
-		Type: verbs.RC, SendCQ: w.send.cq, RecvCQ: w.send.cq,
+		Type: verbs.RC, SendCQ: w.sender.completions.cq, RecvCQ: w.sender.completions.cq,
 		Capacity: verbs.QPCapacity{SendDepth: sendDepth, RecvDepth: 1, InlineBytes: inlineBytes},
 	}
 	if isInbound {
 		// Its one send is the drain marker, which must complete behind its receives.
-		c.direction = inbound
-		cfg = hca.QPConfig{Type: verbs.RC, SendCQ: w.recv.cq, RecvCQ: w.recv.cq, Capacity: verbs.QPCapacity{SendDepth: 1}}
+		c.owner, c.direction = &w.receiver.half, inbound
+		cq := w.receiver.completions.cq
+		cfg = hca.QPConfig{Type: verbs.RC, SendCQ: cq, RecvCQ: cq, Capacity: verbs.QPCapacity{SendDepth: 1}}
 		if !p.plan.SRQ {
 			cfg.Capacity.RecvDepth = p.plan.ringDepth
 		} else if err := p.renewSRQ(worker); err != nil {
@@ -145,7 +148,7 @@ func (p *Path) forget(c *Conn) {
 		delete(p.byQPN, c.qp.QPN())
 	}
 	if c.direction == inbound {
-		p.srqs[c.worker.number].users--
+		p.srqs[c.owner.worker.number].users--
 	}
 }
 
@@ -160,20 +163,30 @@ func (c *Conn) Activity() (used, heard uint64) { return c.used.Load(), c.heard.L
 
 // Start lets traffic flow.
 func (c *Conn) Start(terms wire.Terms) {
-	c.worker.mailbox.post(func(w *Worker) { w.start(c, terms) })
+	w := c.owner.worker
+	if c.direction == outbound {
+		w.sender.mailbox.post(func() { w.sender.start(c, terms) })
+	} else {
+		w.receiver.mailbox.post(func() { w.receiver.start(c, terms) })
+	}
 }
 
-// Probe sends a frame whose acknowledgement shows that the peer is there.
-func (c *Conn) Probe() { c.worker.mailbox.post(func(w *Worker) { w.probe(c) }) }
+// Probe sends a frame whose acknowledgement shows that the peer is there. Only an outbound
+// connection can.
+func (c *Conn) Probe() {
+	if c.direction == outbound {
+		c.owner.mailbox.post(func() { c.owner.worker.sender.transmitter.probe(c) })
+	}
+}
 
 // Quiesce stops new sends. Quiet follows when the last is acknowledged.
-func (c *Conn) Quiesce() { c.worker.mailbox.post(func(w *Worker) { w.quiesce(c) }) }
+func (c *Conn) Quiesce() { c.owner.mailbox.post(func() { c.owner.quiesce(c) }) }
 
 // Discard destroys a queue pair that never ran, without waiting for anything. Reaped follows.
-func (c *Conn) Discard() { c.worker.mailbox.post(func(w *Worker) { w.discard(c) }) }
+func (c *Conn) Discard() { c.owner.mailbox.post(func() { c.owner.reaper.discard(c) }) }
 
 // Drain destroys the queue pair once nothing of it can complete. Reaped follows.
-func (c *Conn) Drain() { c.worker.mailbox.post(func(w *Worker) { w.drain(c) }) }
+func (c *Conn) Drain() { c.owner.mailbox.post(func() { c.owner.reaper.drain(c) }) }
 
 // DeviceEvent takes an asynchronous event of a queue. An error means that the Path is finished.
 func (p *Path) DeviceEvent(ev verbs.Event) error {
@@ -184,81 +197,18 @@ func (p *Path) DeviceEvent(ev verbs.Event) error {
 		return fmt.Errorf("the adapter reports: %v", ev.Type)
 	case c == nil:
 	case ev.Type == verbs.EventLastWQEReached:
-		c.worker.mailbox.post(func(w *Worker) { w.lastWQEReached(c) })
+		c.owner.mailbox.post(func() { c.owner.reaper.lastWQEReached(c) })
 	case ev.Type == verbs.EventQPError:
-		c.worker.mailbox.post(func(w *Worker) { w.halt(c, Broken, errQPFailed) })
+		c.owner.mailbox.post(func() { c.owner.halt(c, Broken, errQPFailed) })
 	}
 	return nil
 }
 
-var errQPFailed = errors.New("the adapter put the queue pair in error")
+func (c *Conn) inUse() bool { return c.phase == running || c.phase == quiescing }
 
-func (w *Worker) start(c *Conn, terms wire.Terms) {
-	c.phase, c.terms = running, terms
-	w.conns[c.index] = c
-	switch {
-	case c.direction == outbound:
-		l := &c.peer.lanes[w.number]
-		l.conn, l.asked = c, false
-		w.replay(&l.parked, l)
-	case w.path.plan.SRQ:
-		w.shared.attach(c)
-	default:
-		w.fillRing(c)
-	}
-}
-
-// halt takes a connection out of use and tells the control goroutine why, once.
-func (w *Worker) halt(c *Conn, news EventType, cause error) {
-	if c.phase == running || c.phase == quiescing {
-		c.phase = halted
-		w.detach(c)
-		w.path.outbox.post(Event{Type: news, Conn: c, Err: cause})
-	}
-}
-
-// detach makes new packets for c's peer wait for another connection.
-func (w *Worker) detach(c *Conn) {
-	if l := &c.peer.lanes[w.number]; l.conn == c {
+// leaveLane makes new packets for c's peer wait for another connection.
+func (c *Conn) leaveLane() {
+	if l := c.peer.laneOf(c.owner.worker); c.direction == outbound && l.conn == c {
 		l.conn = nil
 	}
-}
-
-// failed handles a work request of c that completed in error.
-func (w *Worker) failed(c *Conn, status verbs.Status) {
-	w.countError(status)
-	if c.phase == running || c.phase == quiescing {
-		w.halt(c, Broken, explain(status))
-	}
-}
-
-func (w *Worker) countError(status verbs.Status) {
-	class := stats.CompletionOther
-	switch status {
-	case verbs.StatusFlushed:
-		return
-	case verbs.StatusRetryExceeded:
-		class = stats.CompletionRetryExceeded
-	case verbs.StatusRNRRetryExceeded:
-		class = stats.CompletionRNRRetryExceeded
-	case verbs.StatusLocalLength:
-		class = stats.CompletionLocalLength
-	case verbs.StatusRemoteInvalid:
-		class = stats.CompletionRemoteInvalid
-	}
-	w.stats.CompletionErrors[class].Add(1)
-}
-
-func explain(status verbs.Status) error {
-	switch status {
-	case verbs.StatusFlushed:
-		return errQPFailed
-	case verbs.StatusRetryExceeded:
-		return errors.New("the peer stopped acknowledging (retry exceeded): it died, or the fabric loses its packets")
-	case verbs.StatusRNRRetryExceeded:
-		return errors.New("the peer had no receive buffer for too long (RNR retry exceeded)")
-	case verbs.StatusLocalLength:
-		return errors.New("the peer sent a message larger than any buffer")
-	}
-	return fmt.Errorf("a work request failed: %v", status)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/report/stats"
@@ -13,13 +12,8 @@ import (
 	"ipoibd/verbs"
 )
 
-const (
-	// A datagram's completion does not depend on any peer, so when their queue runs short a
-	// worker may stop reading, and look again after datagramRetryPeriod. Past datagramPatience
-	// the port is stuck, and connections must not suffer for it.
-	datagramRetryPeriod, datagramPatience = 500 * time.Microsecond, 50 * time.Millisecond
-	datagramChain                         = 32
-)
+// datagramChain is the most datagrams that are posted at once.
+const datagramChain = 32
 
 // Destination is a port or a group that datagrams can be sent to.
 type Destination struct {
@@ -91,18 +85,18 @@ func (d *datagrams) buffer(i int) []byte {
 	return d.path.arena.bytes[start : start+datagramSize]
 }
 
+func (d *datagrams) receiveRequest(i slot) verbs.Recv {
+	buf := d.buffer(int(i))
+	buf[0] = 0 // an adapter leaves it alone in front of an IPv4 header
+	return verbs.Recv{ID: tag{request: requestDatagramRecv, slot: i}.id(), Buf: buf, LKey: d.path.arena.lkey}
+}
+
 func (d *datagrams) close() error {
-	var errs []error
-	if d.qp != nil {
-		errs = append(errs, d.qp.Close())
-	}
+	err := closeAll(d.qp)
 	for _, to := range d.destinations {
-		errs = append(errs, to.ah.Close())
+		err = errors.Join(err, to.ah.Close())
 	}
-	if d.cq != nil {
-		errs = append(errs, d.cq.Close())
-	}
-	return errors.Join(errs...)
+	return errors.Join(err, closeAll(d.cq))
 }
 
 // QPN returns the number of the UD queue pair, which is part of our link address.
@@ -239,15 +233,6 @@ func (d *datagrams) fail(lost int, cause error) {
 	}
 }
 
-func (w *Worker) sendDatagram(to hop, out *outgoing) {
-	d := w.path.datagrams
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	w.datagramsUp = true
-	w.finish(carrier{hop: to}, to.datagram.mtu, out)
-	w.datagramsShort = d.short()
-}
-
 // short reports whether the next packet's pieces might not all fit.
 func (d *datagrams) short() bool {
 	if d.room() < d.path.plan.datagrams/2 {
@@ -255,47 +240,4 @@ func (d *datagrams) short() bool {
 		d.collect()
 	}
 	return d.room() < d.path.plan.datagrams/2
-}
-
-// queueDatagram needs the lock that sendDatagram holds.
-func (w *Worker) queueDatagram(to hop, bytes []byte) bool {
-	if !w.path.datagrams.queue(to.datagram, etherTypeOf(bytes), bytes) {
-		return false
-	}
-	count(&w.stats.Datagram.Sent, 1, len(bytes), 1)
-	if to.peer != nil {
-		count(&to.peer.Flow.Sent, 1, len(bytes), 1)
-	}
-	return true
-}
-
-func (w *Worker) flushDatagrams() {
-	d := w.path.datagrams
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.post()
-	w.datagramsUp = false
-}
-
-// datagramsBacklogged reports whether reading should pause for the datagram queue.
-func (w *Worker) datagramsBacklogged() bool {
-	if !w.datagramsShort {
-		return false
-	}
-	d := w.path.datagrams
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if w.pausedSince.IsZero() {
-		w.pausedSince = w.now
-	}
-	switch {
-	case !d.short():
-		d.stuck = false
-	case w.now.Sub(w.pausedSince) >= datagramPatience:
-		d.stuck = true
-	case !d.stuck:
-		return true
-	}
-	w.datagramsShort, w.pausedSince = false, time.Time{}
-	return false
 }

@@ -19,30 +19,38 @@ type Sender struct {
 
 // SetSender says which peer a sender's datagrams belong to; nil forgets it.
 func (p *Path) SetSender(s Sender, peer *Peer) {
-	p.workers[0].mailbox.post(func(w *Worker) {
+	r := &p.workers[0].receiver.datagrams
+	r.mailbox.post(func() {
 		if peer == nil {
-			delete(w.senders, s)
+			delete(r.senders, s)
 		} else {
-			w.senders[s] = peer
+			r.senders[s] = peer
 		}
 	})
 }
 
-func (d *datagrams) receiveRequest(i slot) verbs.Recv {
-	buf := d.buffer(int(i))
-	buf[0] = 0 // an adapter leaves it alone in front of an IPv4 header
-	return verbs.Recv{ID: tag{request: requestDatagramRecv, slot: i}.id(), Buf: buf, LKey: d.path.arena.lkey}
+// datagramReceiver finds out who sent each datagram. Only the first worker's gets any. It uses the
+// UD queue pair's receive side, which the senders leave alone, and so takes no lock.
+type datagramReceiver struct {
+	*half
+	ud       *datagrams
+	unpacker *unpacker
+	filter   *filter
+
+	senders map[Sender]*Peer
+	spent   []slot
+	chain   []verbs.Recv
 }
 
-// repostDatagrams posts again the buffers of the datagrams that were just delivered.
-func (w *Worker) repostDatagrams() {
-	d, chain := w.path.datagrams, w.recvs[:0]
-	for _, i := range w.spentDatagrams {
-		chain = append(chain, d.receiveRequest(i))
+// post posts again the buffers of the datagrams that were just delivered.
+func (r *datagramReceiver) post() {
+	r.chain = r.chain[:0]
+	for _, i := range r.spent {
+		r.chain = append(r.chain, r.ud.receiveRequest(i))
 	}
-	w.recvs, w.spentDatagrams = chain, w.spentDatagrams[:0]
-	if _, err := d.qp.PostRecv(chain); err != nil {
-		w.fatal(fmt.Errorf("posting datagram buffers: %w", err))
+	r.spent = r.spent[:0]
+	if _, err := r.ud.qp.PostRecv(r.chain); err != nil {
+		r.worker.fatal(fmt.Errorf("posting datagram buffers: %w", err))
 	}
 }
 
@@ -54,18 +62,17 @@ func sourceGID(grh []byte) verbs.GID {
 	return verbs.GIDFromAddr(netip.AddrFrom4([4]byte(grh[32:36])))
 }
 
-func (w *Worker) datagramReceived(t tag, done *verbs.Completion) {
+func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
 	if done.Status != verbs.StatusSuccess {
-		w.countError(done.Status)
-		w.fatal(fmt.Errorf("the datagram queue pair failed: %v", done.Status))
+		countError(r.stats, done.Status)
+		r.worker.fatal(fmt.Errorf("the datagram queue pair failed: %v", done.Status))
 		return
 	}
-	d := w.path.datagrams
-	w.spentDatagrams = append(w.spentDatagrams, t.slot)
-	buf := d.buffer(int(t.slot))[:done.Len]
+	r.spent = append(r.spent, t.slot)
+	buf := r.ud.buffer(int(t.slot))[:done.Len]
 	typ, _, ok := wire.ParseHeader(buf[min(len(buf), verbs.GRHLen):])
 	if !ok {
-		w.dropRx(stats.DropMalformed)
+		r.dropRx(stats.DropMalformed)
 		return
 	}
 
@@ -73,19 +80,19 @@ func (w *Worker) datagramReceived(t tag, done *verbs.Completion) {
 	if done.HasGRH {
 		sender = Sender{GID: sourceGID(buf), QPN: done.SourceQPN}
 	}
-	in := arrival{peer: w.senders[sender], from: sender.GID, fromLID: done.SourceLID}
+	in := arrival{peer: r.senders[sender], from: sender.GID, fromLID: done.SourceLID}
 	switch {
-	case sender == Sender{GID: w.path.cfg.Binding.GID.GID, QPN: d.qp.QPN()}:
-		w.dropRx(stats.DropOwnMulticast)
+	case sender == Sender{GID: r.path.cfg.Binding.GID.GID, QPN: r.ud.qp.QPN()}:
+		r.dropRx(stats.DropOwnMulticast)
 		return
 	case !done.HasGRH:
-		in.controlOnly = in.peer == nil && w.routes.Allowed != nil
-	case !w.routes.Allows(sender.GID):
-		w.dropRx(stats.DropNotAllowed)
+		in.controlOnly = in.peer == nil && r.filter.routes.Allowed != nil
+	case !r.filter.routes.Allows(sender.GID):
+		r.dropRx(stats.DropNotAllowed)
 		return
 	}
-	w.receivePlain(&in, typ, buf[verbs.GRHLen+wire.HeaderLen-packet.OffloadLen:])
-	count(&w.stats.Datagram.Received, in.packets, in.bytes, 1)
+	r.unpacker.plain(&in, typ, buf[verbs.GRHLen+wire.HeaderLen-packet.OffloadLen:])
+	count(&r.stats.Datagram.Received, in.packets, in.bytes, 1)
 	if in.peer != nil {
 		count(&in.peer.Flow.Received, in.packets, in.bytes, 1)
 	}

@@ -14,7 +14,7 @@ const (
 	requestDrainQPMarker
 )
 
-// connIndex is a connection's place in the index table.
+// connIndex is a connection's place in its direction's index table.
 type connIndex uint16
 
 // generation tells the successive users of an index, or of an SRQ buffer, apart.
@@ -47,17 +47,15 @@ func tagOf(id verbs.WRID) tag {
 
 func (g generation) next() generation { return (g + 1) & generationMask }
 
-// indexTable hands out a bounded range of indexes. It belongs to the control goroutine;
-// each worker has its own view, of the connections that it was given.
+// indexTable hands out the indexes of one direction. It belongs to the control goroutine.
 type indexTable struct {
-	first       connIndex
 	conns       []*Conn
 	generations []generation
 	free        []connIndex
 }
 
-func (t *indexTable) init(first, n int) {
-	*t = indexTable{first: connIndex(first), conns: make([]*Conn, n), generations: make([]generation, n)}
+func (t *indexTable) init(n int) {
+	*t = indexTable{conns: make([]*Conn, n), generations: make([]generation, n)}
 	for i := n - 1; i >= 0; i-- {
 		t.free = append(t.free, connIndex(i))
 	}
@@ -69,17 +67,20 @@ func (t *indexTable) add(c *Conn) {
 	i := t.free[len(t.free)-1]
 	t.free = t.free[:len(t.free)-1]
 	t.conns[i], t.generations[i] = c, t.generations[i].next()
-	c.index, c.generation = t.first+i, t.generations[i]
+	c.index, c.generation = i, t.generations[i]
 }
 
 func (t *indexTable) remove(c *Conn) {
-	t.conns[c.index-t.first] = nil
-	t.free = append(t.free, c.index-t.first)
+	t.conns[c.index] = nil
+	t.free = append(t.free, c.index)
 }
 
-// connOf returns the connection that a completion belongs to, or nil if that one is gone.
-func (w *Worker) connOf(t tag) *Conn {
-	c := w.conns[t.conn]
+// connTable is a half's view of an indexTable: the connections that it was given.
+type connTable []*Conn
+
+// of returns the connection that a completion belongs to, or nil if that one is gone.
+func (conns connTable) of(t tag) *Conn {
+	c := conns[t.conn]
 	if c == nil || c.generation != t.generation {
 		return nil
 	}

@@ -3,143 +3,73 @@ package datapath
 import (
 	"encoding/binary"
 	"fmt"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
-
-	"ipoibd/internal/wire"
-	"ipoibd/verbs"
 )
 
-// mailbox carries orders from the control goroutine to one worker, in order.
+// mailbox carries orders from the control goroutine to one half of a worker, in order.
 type mailbox struct {
-	pending atomic.Bool // lets the worker skip the lock
+	pending atomic.Bool // lets the half skip the lock
 	mu      sync.Mutex
-	orders  []func(*Worker)
-	bell    int // an eventfd while the worker runs in its own goroutine, else -1
+	orders  []func()
+	bell    *bell
 }
 
-func (m *mailbox) openBell() (err error) {
-	if m.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+func (m *mailbox) post(order func()) {
+	m.mu.Lock()
+	m.orders = append(m.orders, order)
+	first := !m.pending.Swap(true)
+	m.mu.Unlock()
+	if first {
+		m.bell.ring()
+	}
+}
+
+// obey carries out the orders that wait.
+func (m *mailbox) obey() {
+	if !m.pending.Load() {
+		return
+	}
+	m.mu.Lock()
+	orders := m.orders
+	m.orders = nil
+	m.pending.Store(false)
+	m.mu.Unlock()
+	for _, order := range orders {
+		order()
+	}
+}
+
+// bell wakes a worker that runs in its own goroutine.
+type bell struct {
+	fd int // an eventfd, or -1 if the worker is given its turns
+}
+
+func (b *bell) open() (err error) {
+	if b.fd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return fmt.Errorf("creating a worker's eventfd: %w", err)
 	}
 	return nil
 }
 
-func (m *mailbox) post(order func(*Worker)) {
-	m.mu.Lock()
-	m.orders = append(m.orders, order)
-	ring := !m.pending.Swap(true)
-	m.mu.Unlock()
-	if ring && m.bell >= 0 {
+func (b *bell) ring() {
+	if b.fd >= 0 {
 		var one [8]byte
 		binary.NativeEndian.PutUint64(one[:], 1)
-		_, _ = unix.Write(m.bell, one[:]) // fails only when it is ringing already
+		_, _ = unix.Write(b.fd, one[:]) // fails only when it is ringing already
 	}
 }
 
-func (m *mailbox) silence() {
+func (b *bell) silence() {
 	var count [8]byte
-	_, _ = unix.Read(m.bell, count[:]) // fails only when it is silent already
+	_, _ = unix.Read(b.fd, count[:]) // fails only when it is silent already
 }
 
-func (m *mailbox) take() []func(*Worker) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	orders := m.orders
-	m.orders = nil
-	m.pending.Store(false)
-	return orders
-}
-
-// EventType is what a worker has to say.
-type EventType uint8
-
-// The events.
-const (
-	NeedHop           EventType = iota + 1 // packets wait for Addr: answer with SetHop or ClearHop
-	NeedConnection                         // packets wait for Peer at Worker: answer with Start or Unreachable
-	FirstData                              // Conn received its first message
-	Quiet                                  // Conn, quiesced, has nothing in flight
-	Broken                                 // Conn failed with Err
-	Stalled                                // Conn's peer takes nothing
-	Reaped                                 // Conn is destroyed
-	HoldsBuffers                           // Conn is silent, and must close for lost buffers to be found
-	SRQExhausted                           // Worker's inbound connections must all close
-	ControlFrame                           // an ARP or ND message arrived
-	Echo                                   // an echo request or reply arrived from Peer
-	MembershipChanged                      // the host joined or left a group
-	Fatal                                  // the Path cannot go on, because of Err
-)
-
-// Event is news for the control goroutine.
-type Event struct {
-	Type   EventType
-	Worker int
-	Conn   *Conn
-	Peer   *Peer
-	Err    error
-
-	Addr, Source netip.Addr // NeedHop: the next hop, and the first packet's source
-
-	EtherType wire.EtherType // ControlFrame
-	Payload   []byte
-	From      verbs.GID // zero if unknown
-	FromLID   verbs.LID // likewise
-
-	EchoKind wire.Kind
-	EchoID   wire.EchoID
-	EchoSize int
-}
-
-// maxUnsolicited bounds the waiting events that peers or the host can cause at will. The
-// others are bounded by what they concern: a few for each connection, lane or next hop.
-const maxUnsolicited = 1024
-
-// outbox carries events from all workers to the control goroutine.
-type outbox struct {
-	wake        func()
-	mu          sync.Mutex
-	events      []Event
-	unsolicited int
-}
-
-func (o *outbox) post(ev Event) {
-	o.mu.Lock()
-	o.events = append(o.events, ev)
-	first := len(o.events) == 1
-	o.mu.Unlock()
-	if first {
-		o.wake()
+func (b *bell) close() (err error) {
+	if b.fd >= 0 {
+		err, b.fd = unix.Close(b.fd), -1
 	}
-}
-
-// reserve makes room for one unsolicited event, if there is any.
-func (o *outbox) reserve() bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.unsolicited == maxUnsolicited {
-		return false
-	}
-	o.unsolicited++
-	return true
-}
-
-// Events returns what workers have reported since the last call, in order.
-func (p *Path) Events() []Event {
-	p.outbox.mu.Lock()
-	events := p.outbox.events
-	p.outbox.events, p.outbox.unsolicited = nil, 0
-	p.outbox.mu.Unlock()
-	for _, ev := range events {
-		switch ev.Type {
-		case Reaped:
-			p.forget(ev.Conn)
-		case SRQExhausted:
-			p.srqs[ev.Worker].exhausted = true
-		}
-	}
-	return events
+	return err
 }

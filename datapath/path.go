@@ -1,9 +1,10 @@
 // Package datapath moves packets between TUN queues and RDMA queue pairs.
 //
-// Each Worker runs to completion on one TUN queue, two completion queues and the queue pairs
-// that were handed to it. It reads packets straight into registered memory and writes them
-// straight out of it, with no lock or allocation on the way. One control goroutine owns the
-// Path: it gives workers orders through their mailboxes and collects their Events.
+// Each Worker serves one TUN queue with two halves, each of which has a completion queue and the
+// queue pairs that were handed to it. The sender reads packets straight into registered memory
+// and the receiver writes them straight out of it, with no lock or allocation on the way. One
+// control goroutine owns the Path: it gives the halves orders through their mailboxes and
+// collects their Events.
 package datapath
 
 import (
@@ -80,18 +81,18 @@ func New(cfg Config) (_ *Path, err error) {
 	if err := p.allocate(useSRQ); err != nil {
 		return nil, err
 	}
-	p.indexes[inbound].init(0, p.plan.InboundLimit)
-	p.indexes[outbound].init(p.plan.InboundLimit, p.plan.OutboundLimit)
+	p.indexes[inbound].init(p.plan.InboundLimit)
+	p.indexes[outbound].init(p.plan.OutboundLimit)
+	p.datagrams = &datagrams{path: p}
 	for i, queue := range cfg.Queues {
 		w := newWorker(p, i, queue)
 		p.workers = append(p.workers, w)
 		if err := w.open(); err != nil {
 			return nil, err
 		}
-		p.srqs = append(p.srqs, srqState{srq: w.shared.srq})
+		p.srqs = append(p.srqs, srqState{srq: w.receiver.shared.srq})
 	}
-	p.datagrams = &datagrams{path: p}
-	if err := p.datagrams.open(p.workers[0].recv.cq); err != nil {
+	if err := p.datagrams.open(p.workers[0].receiver.completions.cq); err != nil {
 		return nil, err
 	}
 	return p, nil
@@ -143,7 +144,7 @@ func (p *Path) Workers() []*Worker { return p.workers }
 // Start runs each worker in a goroutine of its own, until Close.
 func (p *Path) Start() {
 	for _, w := range p.workers {
-		if err := w.mailbox.openBell(); err != nil {
+		if err := w.bell.open(); err != nil {
 			p.outbox.post(Event{Type: Fatal, Err: err})
 			return
 		}
@@ -151,37 +152,42 @@ func (p *Path) Start() {
 	}
 }
 
-// broadcast gives every worker the same order.
-func (p *Path) broadcast(order func(*Worker)) {
+// tellRouters gives every worker's router the same order.
+func (p *Path) tellRouters(order func(*router)) {
 	for _, w := range p.workers {
-		w.mailbox.post(order)
+		w.sender.mailbox.post(func() { order(&w.sender.router) })
 	}
 }
 
 // SetRoutes replaces what workers know of addresses. The caller must not change r afterwards.
 func (p *Path) SetRoutes(r *Routes) {
-	p.broadcast(func(w *Worker) { w.routes = r })
+	for _, w := range p.workers {
+		w.receiver.mailbox.post(func() { w.receiver.filter.routes = r })
+		w.sender.mailbox.post(func() { w.sender.router.setRoutes(r) })
+	}
 }
 
 // SetHop says how to reach a next hop or a multicast group, and releases the packets that
 // waited for it. They go by connection to peer if to is nil, and otherwise as datagrams.
 func (p *Path) SetHop(addr netip.Addr, peer *Peer, to *Destination) {
-	p.broadcast(func(w *Worker) { w.setHop(addr, hop{peer: peer, datagram: to}) })
+	p.tellRouters(func(r *router) { r.setHop(addr, hop{peer: peer, datagram: to}) })
 }
 
 // ClearHop forgets a next hop or a group, and drops the packets that waited for it.
 func (p *Path) ClearHop(addr netip.Addr, reason stats.Drop) {
-	p.broadcast(func(w *Worker) { w.clearHop(addr, reason) })
+	p.tellRouters(func(r *router) { r.clearHop(addr, reason) })
 }
 
 // Unreachable drops what a worker holds for a peer that could not be connected to.
 func (p *Path) Unreachable(peer *Peer, worker int) {
-	p.workers[worker].mailbox.post(func(w *Worker) { w.giveUp(&peer.lanes[worker]) })
+	w := p.workers[worker]
+	w.sender.mailbox.post(func() { w.sender.router.giveUp(peer.laneOf(w)) })
 }
 
 // SendFrame sends a frame of the caller's making by connection, dialling if need be.
 func (p *Path) SendFrame(peer *Peer, frame []byte) {
-	p.workers[0].mailbox.post(func(w *Worker) { w.sendFrame(&peer.lanes[0], frame) })
+	w := p.workers[0]
+	w.sender.mailbox.post(func() { w.sender.router.sendFrame(peer.laneOf(w), frame) })
 }
 
 // Moved reports whether every worker has taken a turn since the previous call, and asks
@@ -189,10 +195,12 @@ func (p *Path) SendFrame(peer *Peer, frame []byte) {
 func (p *Path) Moved() bool {
 	moved := true
 	for _, w := range p.workers {
-		if w.summoned.Swap(true) {
-			moved = false
-		} else {
-			w.mailbox.post(func(w *Worker) { w.summoned.Store(false) })
+		for _, h := range w.halves() {
+			if h.summoned.Swap(true) {
+				moved = false
+			} else {
+				h.mailbox.post(func() { h.summoned.Store(false) })
+			}
 		}
 	}
 	return moved
@@ -202,8 +210,8 @@ func (p *Path) Moved() bool {
 // buffers hold a message.
 func (p *Path) Usage() (receivePosted, sendInUse int) {
 	for _, w := range p.workers {
-		receivePosted += int(w.receivePosted.Load())
-		sendInUse += int(w.sendInUse.Load())
+		receivePosted += int(w.receiver.shared.posted.Load() + w.receiver.rings.posted.Load())
+		sendInUse += int(w.sender.transmitter.inUse.Load())
 	}
 	return receivePosted, sendInUse
 }
@@ -215,7 +223,9 @@ func (p *Path) Close() error {
 		return nil
 	}
 	p.closed = true
-	p.broadcast(func(w *Worker) { w.stopped = true })
+	for _, w := range p.workers {
+		w.stop()
+	}
 	p.running.Wait()
 
 	var errs []error

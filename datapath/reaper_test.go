@@ -121,7 +121,7 @@ func TestALateCompletionMissesTheNextConnection(t *testing.T) {
 	b.frozen = true
 	a.send(5, 100)
 	a.settle()
-	b.worker.destroy(old.in, stats.ReapForced)
+	b.worker.receiver.reaper.destroy(old.in, stats.ReapForced)
 	b.Events()
 	next := a.connect(b, plain, addrB)
 	if next.in.index != old.in.index {
@@ -142,7 +142,7 @@ func TestALateSendCompletionMissesTheNextConnection(t *testing.T) {
 	old := a.connect(b, plain, addrB)
 	a.send(1, 100)
 	a.settle() // its acknowledgement is not collected yet
-	a.worker.destroy(old.out, stats.ReapForced)
+	a.worker.sender.reaper.destroy(old.out, stats.ReapForced)
 	a.Events()
 	b.packets()
 	a.connect(b, plain, addrB)

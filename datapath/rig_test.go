@@ -135,8 +135,8 @@ func (e *end) step() (worked bool) {
 	}
 	w, now := e.worker, e.fabric.Now()
 	due := w.Deadline()
-	worked = !w.stopped && (!due.IsZero() && !due.After(now) ||
-		e.queue.Unread() > 0 && w.pausedSince.IsZero() || e.device.Channels()[0].Readable())
+	worked = !w.stopped.Load() && (!due.IsZero() && !due.After(now) ||
+		e.queue.Unread() > 0 && !w.sender.paused() || e.device.Channels()[0].Readable())
 	for worked && w.Turn(now) {
 		continue
 	}
@@ -207,12 +207,12 @@ func (e *end) packets() (packets [][]byte) {
 func (e *end) wantBaseline() {
 	e.t.Helper()
 	census, want := e.device.Census(), 0
-	if e.worker.drainQP != nil {
+	if e.worker.receiver.reaper.drainQP != nil {
 		census.RCQPs--
 	}
 	if e.plan.SRQ {
 		want = e.plan.ReceiveSlots
-	} else if spare := len(e.worker.spareSlots); spare != e.plan.ReceiveSlots {
+	} else if spare := len(e.worker.receiver.rings.spare); spare != e.plan.ReceiveSlots {
 		e.t.Errorf("%d of %d spare slots are back", spare, e.plan.ReceiveSlots)
 	}
 	posted, inUse := e.Usage()
@@ -271,7 +271,8 @@ func (e *end) reach(other *end, mtu verbs.MTU, addrs ...netip.Addr) *Destination
 
 // sendRaw sends any bytes as one message, as a faulty peer would.
 func (e *end) sendRaw(c *Conn, frame []byte) {
-	e.worker.mailbox.post(func(w *Worker) { w.queueFrame(c, frame) })
+	x := &e.worker.sender.transmitter
+	x.mailbox.post(func() { x.queueFrame(c, frame) })
 }
 
 // send gives the daemon n different packets for addrB, and returns them.

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/poll"
 )
 
 // After a packet a worker keeps its processor (see sleeper) for as long again as the traffic has
@@ -28,37 +30,38 @@ func (s *spell) hotUntil() time.Time {
 
 // run gives the worker its turns until it is stopped.
 func (w *Worker) run() {
-	s, err := newSleeper()
+	set, err := poll.NewSet()
 	if err != nil {
 		w.fatal(err)
 		return
 	}
-	defer s.close()
+	defer func() { _ = set.Close() }() // nothing was written to it
+	s := sleeper{set: set}
 
 	const queue, channel, bell = 0, 1, 2
 	fds := [...]unix.PollFd{
 		queue:   {Events: unix.POLLIN, Revents: unix.POLLIN},
 		channel: {Fd: int32(w.channel.FD()), Events: unix.POLLIN},
-		bell:    {Fd: int32(w.mailbox.bell), Events: unix.POLLIN},
+		bell:    {Fd: int32(w.bell.fd), Events: unix.POLLIN},
 	}
 	var traffic spell
-	for !w.stopped {
-		now, before := time.Now(), w.packets
+	for !w.stopped.Load() {
+		now, before := time.Now(), w.packets()
 		busy := w.work(now, fds[queue].Revents != 0)
-		if w.packets != before {
+		if w.packets() != before {
 			traffic.extend(now)
 		}
 		if busy = busy || now.Sub(traffic.last) < w.path.cfg.BusyPoll; !busy {
 			busy = w.prepareSleep(fds[channel].Revents != 0)
 			fds[channel].Revents = 0
 		}
-		if busy || w.stopped {
+		if busy || w.stopped.Load() {
 			fds[queue].Revents = unix.POLLIN
 			continue
 		}
 
 		fds[queue].Fd = int32(w.queue.FD())
-		if !w.pausedSince.IsZero() {
+		if w.sender.paused() {
 			fds[queue].Fd = -1
 			keepTimersExact()
 		}
@@ -66,7 +69,7 @@ func (w *Worker) run() {
 			w.fatal(fmt.Errorf("waiting for packets: %w", err))
 		}
 		if fds[bell].Revents != 0 {
-			w.mailbox.silence()
+			w.bell.silence()
 		}
 		if fds[channel].Revents&(unix.POLLERR|unix.POLLHUP) != 0 {
 			w.fatal(errors.New("the completion channel was closed: the device is gone"))
@@ -76,6 +79,8 @@ func (w *Worker) run() {
 		}
 	}
 }
+
+func (w *Worker) packets() uint64 { return w.receiver.packets + w.sender.packets }
 
 // keepTimersExact gives this thread the kernel's usual timer slack. The daemon widens it,
 // which would stretch a pause for the datagram queue many times over.

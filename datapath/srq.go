@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"ipoibd/internal/rdma/hca"
@@ -18,7 +19,7 @@ const auditPeriod = 100 * time.Millisecond
 // sequence numbers the posts to an SRQ, from 1.
 type sequence uint64
 
-// sharedQueue is a worker's SRQ.
+// sharedQueue is a receiver's SRQ.
 //
 // SoftRoCE in Linux 6.12 never returns the buffer that a queue pair was filling when it was
 // destroyed. Such a buffer cannot be asked about, but it can be proved lost. An SRQ hands
@@ -26,12 +27,16 @@ type sequence uint64
 // a buffer has been taken once a later one has completed, and no living queue pair holds it
 // if each has completed a later one, or was attached after it was known to be taken.
 type sharedQueue struct {
-	w        *Worker
+	*half
+	unpacker *unpacker
+
 	srq      hca.SRQ
 	first    slot
 	buffers  []sharedBuffer
 	unposted []slot
 	byQPN    map[verbs.QPN]*Conn
+	chain    []verbs.Recv
+	posted   atomic.Int32 // buffers, for Path.Usage
 
 	lastPosted    sequence
 	lastCompleted sequence // the highest
@@ -50,12 +55,32 @@ type sharedBuffer struct {
 	generation generation
 }
 
-func (q *sharedQueue) init(w *Worker, first slot, n int) {
-	*q = sharedQueue{w: w, first: first, buffers: make([]sharedBuffer, n), byQPN: map[verbs.QPN]*Conn{}, seal: rand.Uint64()}
+func (q *sharedQueue) init(h *half, u *unpacker) {
+	q.half, q.unpacker = h, u
+	q.first, q.buffers = h.path.plan.firstReceiveSlot(h.worker.number), make([]sharedBuffer, h.path.plan.ReceiveSlots)
+	q.byQPN, q.seal = map[verbs.QPN]*Conn{}, rand.Uint64()
 }
 
-// adopt makes srq the queue, in place of one that is destroyed, and all buffers ours.
-func (q *sharedQueue) adopt(srq hca.SRQ) {
+func (q *sharedQueue) open() error {
+	srq, err := q.path.cfg.Device.CreateSRQ(len(q.buffers))
+	if err != nil {
+		return err
+	}
+	q.use(srq)
+	return q.post()
+}
+
+// replace destroys an SRQ that has no users, and carries on with srq.
+func (q *sharedQueue) replace(srq hca.SRQ) {
+	if err := q.srq.Close(); err != nil {
+		q.worker.fatal(errors.Join(fmt.Errorf("replacing the shared receive queue: %w", err), q.srq.Close()))
+	}
+	q.use(srq)
+	q.stats.Count(stats.EventSRQRebuilt)
+}
+
+// use makes srq the queue, in place of one that is destroyed, and all buffers ours.
+func (q *sharedQueue) use(srq hca.SRQ) {
 	q.srq, q.unposted = srq, q.unposted[:0]
 	for i := range q.buffers {
 		q.takeBack(q.first + slot(i))
@@ -67,25 +92,25 @@ func (q *sharedQueue) adopt(srq hca.SRQ) {
 func (q *sharedQueue) takeBack(s slot) {
 	b := &q.buffers[s-q.first]
 	if b.posted != 0 {
-		q.w.receivePosted.Add(-1)
+		q.posted.Add(-1)
 	}
 	b.posted, b.generation = 0, b.generation.next()
 	q.unposted = append(q.unposted, s)
 }
 
 func (q *sharedQueue) post() error {
-	chain := q.w.recvs[:0]
+	chain := q.chain[:0]
 	for _, s := range q.unposted {
-		binary.NativeEndian.PutUint64(q.w.path.arena.slot(s)[frameAt:], q.seal)
-		chain = append(chain, q.w.receiveRequest(tag{request: requestSharedRecv, generation: q.buffers[s-q.first].generation, slot: s}))
+		binary.NativeEndian.PutUint64(q.path.arena.slot(s)[frameAt:], q.seal)
+		chain = append(chain, q.path.arena.receiveRequest(tag{request: requestSharedRecv, generation: q.buffers[s-q.first].generation, slot: s}))
 	}
-	q.w.recvs = chain
+	q.chain = chain
 	n, err := q.srq.PostRecv(chain)
 	for _, s := range q.unposted[:n] {
 		q.lastPosted++
 		q.buffers[s-q.first].posted = q.lastPosted
 	}
-	q.w.receivePosted.Add(int32(n))
+	q.posted.Add(int32(n))
 	q.unposted = q.unposted[:copy(q.unposted, q.unposted[n:])]
 	return err
 }
@@ -98,32 +123,34 @@ func (q *sharedQueue) attach(c *Conn) {
 func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
 	b := &q.buffers[t.slot-q.first]
 	if b.generation != t.generation {
-		q.w.stats.Count(stats.EventStaleCompletion)
+		q.stats.Count(stats.EventStaleCompletion)
 		return
 	}
 	q.lastCompleted = max(q.lastCompleted, b.posted)
 	if c := q.byQPN[done.QPN]; c != nil {
 		c.clearedUpTo = b.posted
-		q.w.received(c, t.slot, done)
+		q.unpacker.received(c, t.slot, done)
 	} else if done.Status == verbs.StatusSuccess {
-		q.w.dropRx(stats.DropStale)
+		q.dropRx(stats.DropStale)
 	}
 	q.takeBack(t.slot)
 	if q.mayBeLostUpTo != 0 && q.auditAt.IsZero() {
-		q.auditAt = q.w.now.Add(auditPeriod)
+		q.auditAt = q.now.Add(auditPeriod)
 	}
 }
 
-// detach forgets a destroyed queue pair, which may have taken one buffer with it.
-func (q *sharedQueue) detach(c *Conn, mayHaveLost bool) {
+// release forgets a destroyed queue pair, which may have taken one buffer with it.
+func (q *sharedQueue) release(c *Conn, how stats.Reap) {
 	if q.byQPN[c.qp.QPN()] == c { // the number may already serve a successor
 		delete(q.byQPN, c.qp.QPN())
 	}
-	if mayHaveLost {
+	// Without Last WQE Reached, the marker may have overtaken the flush of a buffer.
+	unproven := how == stats.ReapForced || how != stats.ReapImmediate && !c.sawLastWQE
+	if unproven || q.path.cfg.Device.Attr().SoftRoCE {
 		q.mayBeLostUpTo = q.lastPosted
 	}
 	if q.mayBeLostUpTo != 0 {
-		q.auditAt = q.w.now.Add(auditPeriod)
+		q.auditAt = q.now.Add(auditPeriod)
 	}
 }
 
@@ -142,28 +169,28 @@ func (q *sharedQueue) audit() {
 		switch {
 		case b.posted == 0 || b.posted > q.mayBeLostUpTo:
 		case b.posted < unheldUpTo:
-			q.w.stats.Count(stats.EventBufferRecovered)
+			q.stats.Count(stats.EventBufferRecovered)
 			q.takeBack(q.first + slot(i))
 		case b.posted < q.lastCompleted:
 			overtaken++
-		case binary.NativeEndian.Uint64(q.w.path.arena.slot(q.first + slot(i))[frameAt:]) != q.seal:
+		case binary.NativeEndian.Uint64(q.path.arena.slot(q.first + slot(i))[frameAt:]) != q.seal:
 			begun++
 		default:
 			sealed++
 		}
 	}
-	switch outbox := &q.w.path.outbox; {
+	switch outbox := &q.path.outbox; {
 	case overtaken+begun+sealed == 0:
 		q.mayBeLostUpTo = 0
 	case q.exhausted:
 	case overtaken+begun == len(q.buffers):
 		// The queue is empty, so no completion would ever prove anything.
 		q.exhausted = true
-		outbox.post(Event{Type: SRQExhausted, Worker: q.w.number})
+		outbox.post(Event{Type: SRQExhausted, Worker: q.worker.number})
 	case laggard != nil && overtaken > len(q.buffers)/4 && !laggard.isSuspect:
 		// A probe would clear it, but we cannot spare so many buffers until then.
 		laggard.isSuspect = true
-		outbox.post(Event{Type: HoldsBuffers, Worker: q.w.number, Conn: laggard})
+		outbox.post(Event{Type: HoldsBuffers, Worker: q.worker.number, Conn: laggard})
 	}
 }
 
@@ -189,12 +216,7 @@ func (p *Path) renewSRQ(worker int) error {
 		return err
 	}
 	*state = srqState{srq: srq}
-	p.workers[worker].mailbox.post(func(w *Worker) {
-		if err := w.shared.srq.Close(); err != nil {
-			w.fatal(errors.Join(fmt.Errorf("replacing the shared receive queue: %w", err), w.shared.srq.Close()))
-		}
-		w.shared.adopt(srq)
-		w.stats.Count(stats.EventSRQRebuilt)
-	})
+	q := &p.workers[worker].receiver.shared
+	q.mailbox.post(func() { q.replace(srq) })
 	return nil
 }

@@ -18,11 +18,11 @@ func TestMutationsAreCaught(t *testing.T) {
 	for _, m := range []struct{ name, file, old, new string }{
 		{
 			"no drain", "reaper.go",
-			"func (w *Worker) drain(c *Conn) {",
-			"func (w *Worker) drain(c *Conn) { w.detach(c); w.destroy(c, stats.ReapFlushed) }\nfunc (w *Worker) unused(c *Conn) {",
+			"func (r *reaper) drain(c *Conn) {",
+			"func (r *reaper) drain(c *Conn) { c.leaveLane(); r.destroy(c, stats.ReapFlushed) }\nfunc (r *reaper) unused(c *Conn) {",
 		},
 		{"no generation check", "index.go", " || c.generation != t.generation", ""},
-		{"no recovery of lost buffers", "srq.go", "if mayHaveLost {", "if false {"},
+		{"no recovery of lost buffers", "srq.go", "q.mayBeLostUpTo = q.lastPosted", ""},
 	} {
 		t.Run(m.name, func(t *testing.T) {
 			original := must(filepath.Abs(filepath.Join("..", "..", "..", "datapath", m.file)))

@@ -1,0 +1,80 @@
+package datapath
+
+import (
+	"bytes"
+	"slices"
+
+	"ipoibd/internal/packet"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/wire"
+	"ipoibd/verbs"
+)
+
+// filter decides where a received packet goes: to the host, to the control goroutine, or nowhere.
+type filter struct {
+	*half
+	routes *Routes
+}
+
+// arrival is a message being delivered: where it came from, and what it has yielded.
+type arrival struct {
+	peer           *Peer     // nil for a datagram from a stranger
+	from           verbs.GID // of a datagram with a GRH
+	fromLID        verbs.LID // of a datagram
+	controlOnly    bool      // the sender is unknown, so it may only introduce itself
+	packets, bytes int
+}
+
+// deliver checks the IP packet behind record's first bytes, and writes it to the host.
+func (f *filter) deliver(in *arrival, offload packet.Offload, record []byte) {
+	bytes := record[packet.OffloadLen:]
+	header, ok := packet.Parse(bytes)
+	if ok {
+		offload, ok = offload.Validate(bytes)
+	}
+	switch {
+	case !ok:
+		f.dropRx(stats.DropMalformed)
+	case in.peer != nil && in.peer.restricted && !f.owns(in.peer, header):
+		f.dropRx(stats.DropSpoofed)
+	case f.path.cfg.Datagrams && packet.IsNeighbourDiscovery(header, bytes):
+		f.punt(in, wire.TypeIPv6, bytes)
+	case in.controlOnly:
+		f.dropRx(stats.DropNotAllowed)
+	case in.from != verbs.GID{} && !f.portOwns(in.from, header):
+		f.dropRx(stats.DropSpoofed)
+	default:
+		offload.Put(record)
+		if f.write(record) {
+			in.packets++
+			in.bytes += len(bytes)
+		}
+	}
+}
+
+// owns reports whether a packet's source is one that peer may use.
+func (f *filter) owns(peer *Peer, header packet.Header) bool {
+	owner, _ := f.routes.Static.Lookup(header.Source)
+	return owner == peer || owner == nil && header.Source.IsLinkLocalUnicast()
+}
+
+// portOwns is owns for a datagram. A port with no configured peer may use any source.
+func (f *filter) portOwns(port verbs.GID, header packet.Header) bool {
+	peers := f.routes.StaticAt[port]
+	return peers == nil || slices.ContainsFunc(peers, func(p *Peer) bool { return f.owns(p, header) })
+}
+
+// maxControlFrame is above any ARP or ND message that means something.
+const maxControlFrame = 4096
+
+// punt passes an ARP or ND message to the control goroutine.
+func (f *filter) punt(in *arrival, typ wire.EtherType, payload []byte) {
+	switch {
+	case len(payload) > maxControlFrame:
+		f.dropRx(stats.DropOversized)
+	case !f.path.outbox.reserve():
+		f.dropRx(stats.DropControlFull)
+	default:
+		f.path.outbox.post(Event{Type: ControlFrame, EtherType: typ, Payload: bytes.Clone(payload), From: in.from, FromLID: in.fromLID})
+	}
+}
