@@ -1,9 +1,7 @@
-// Package daemon joins a node to the operating system: the TUN interface, the RDMA port,
-// signals, systemd, the control socket and metrics.
+// Package daemon is the process around a link: signals, systemd, reloading, resource limits,
+// the control socket and metrics.
 //
 // One control goroutine owns everything that changes, and others reach it through ask.
-// The interface and the counters last as long as the daemon. The node lasts for one
-// opening of the port, and is made anew whenever the port or the interface is lost.
 package daemon
 
 import (
@@ -19,7 +17,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/daemon/control"
 	"ipoibd/internal/deadline"
-	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/link"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/report/version"
 	"ipoibd/metrics"
@@ -42,23 +40,21 @@ type Options struct {
 
 type daemon struct {
 	// Any goroutine may use these.
-	options       Options
-	log           *slog.Logger
-	systemd       *systemd
-	started       time.Time
-	stats         stats.Set
-	calls         chan func(now time.Time)
-	stopping      chan struct{}
-	wake          bell
-	groupsChanged bell
-	perPeer       atomic.Bool
-	progress      atomic.Pointer[time.Time] // when everything was last seen to move
-	reloads       reloadState
+	options  Options
+	log      *slog.Logger
+	systemd  *systemd
+	started  time.Time
+	stats    stats.Set
+	calls    chan func(now time.Time)
+	stopping chan struct{}
+	perPeer  atomic.Bool
+	progress atomic.Pointer[time.Time] // when everything was last seen to move
+	reloads  reloadState
 
 	// These belong to the control goroutine.
 	config       config.Config
-	iface        interfaceState
-	fabric       fabricState
+	device       *tun.Device
+	link         *link.Link
 	checkAt      time.Time
 	missedChecks int
 }
@@ -67,22 +63,18 @@ type daemon struct {
 // and then leaves nothing behind. Later faults are outlasted, and show in its status.
 func Run(ctx context.Context, o Options) error {
 	widenTimerSlack()
-	return newDaemon(o, openPort, systemdFromEnvironment(o.Log)).run(ctx)
+	return newDaemon(o, systemdFromEnvironment(o.Log)).run(ctx, link.OpenPort)
 }
 
-func newDaemon(o Options, open portOpener, manager *systemd) *daemon {
+func newDaemon(o Options, manager *systemd) *daemon {
 	d := &daemon{
-		options:       o,
-		log:           o.Log,
-		systemd:       manager,
-		started:       time.Now(),
-		calls:         make(chan func(time.Time)),
-		stopping:      make(chan struct{}),
-		wake:          newBell(),
-		groupsChanged: newBell(),
-		config:        o.Config,
-		iface:         newInterfaceState(o.Config),
-		fabric:        newFabricState(open),
+		options:  o,
+		log:      o.Log,
+		systemd:  manager,
+		started:  time.Now(),
+		calls:    make(chan func(time.Time)),
+		stopping: make(chan struct{}),
+		config:   o.Config,
 	}
 	d.perPeer.Store(o.Config.MetricsPerPeer)
 	d.progress.Store(&d.started)
@@ -90,7 +82,7 @@ func newDaemon(o Options, open portOpener, manager *systemd) *daemon {
 	return d
 }
 
-func (d *daemon) run(ctx context.Context) error {
+func (d *daemon) run(ctx context.Context, open link.Opener) error {
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 	defer signal.Stop(hangups)
@@ -106,7 +98,9 @@ func (d *daemon) run(ctx context.Context) error {
 		return err
 	}
 	defer device.Close()
-	d.iface.device = device
+	d.device, d.link = device, link.New(link.Options{
+		Config: d.config, Device: device, Open: open, LockLimit: lockLimit, Supervisor: d.systemd, Stats: &d.stats, Log: d.log,
+	})
 	stored := d.systemd.reclaim(d.config.Interface, device.Adopted())
 
 	// Whatever can be found wrong with the address is found before the interface is touched.
@@ -121,11 +115,13 @@ func (d *daemon) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer d.closeNode()
-	if err := d.start(time.Now()); err != nil {
+	defer d.link.Close()
+	if err := d.link.Start(time.Now()); err != nil {
 		return err
 	}
-	defer d.tidyInterface()
+	if !d.systemd.present() { // or else this exit may be half of a restart
+		defer d.link.Tidy()
+	}
 	if onOverlay {
 		if scrapes, err = metrics.Listen(d.config.MetricsListen, d); err != nil {
 			return err
@@ -139,34 +135,17 @@ func (d *daemon) run(ctx context.Context) error {
 	defer server.Close()
 
 	if !stored {
-		d.systemd.store(device.Anchor())
+		d.systemd.Store(device.Anchor())
 	}
 	d.log.Info("ready", "interface", d.config.Interface, "addresses", d.config.Addresses, "mtu", d.config.MTU,
 		"adopted", device.Adopted(), "version", version.Version)
 	d.systemd.ready()
 	go d.reloadOn(ctx, hangups)
 	d.serve(ctx)
-	d.drain()
-	return nil
-}
-
-// start tries the port before it touches the interface, which may be a previous run's.
-func (d *daemon) start(now time.Time) error {
-	portErr := d.openNode(now)
-	if portErr != nil && !errors.Is(portErr, hca.ErrDown) && (!d.config.WaitDevice || !errors.Is(portErr, hca.ErrAbsent)) {
-		return portErr
-	}
-	// With the carrier on first, the interface can send as soon as it is up.
-	d.setCarrier(portErr == nil)
-	if err := d.iface.device.Apply(d.iface.settings); err != nil {
-		return err
-	}
-	d.observe(time.Now())
-	if portErr != nil {
-		d.awaitPort(now, portErr)
-	} else {
-		d.startNode(time.Now())
-	}
+	close(d.stopping)
+	d.systemd.stopping()
+	d.log.Info("stopping")
+	d.link.Drain(time.Now().Add(drainTimeout))
 	return nil
 }
 
@@ -179,44 +158,15 @@ func (d *daemon) serve(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-timer.C:
-		case <-d.wake:
-		case <-d.iface.device.Changes():
-			d.iface.observation.request(time.Now())
-		case <-d.groupsChanged:
-			d.iface.groups.request(time.Now())
+		case <-d.link.Woken():
+		case <-d.device.Changes():
+			d.link.InterfaceChanged(time.Now())
 		case call := <-d.calls:
 			call(time.Now())
 		}
 		d.checkProgress(time.Now())
-		d.tendInterface(time.Now())
-		next := d.tendFabric(time.Now())
-		next = deadline.Earliest(next, d.iface.deadline())
-		timer.Reset(time.Until(deadline.Earliest(next, d.checkAt)))
+		timer.Reset(time.Until(deadline.Earliest(d.link.Step(), d.checkAt)))
 	}
-}
-
-// drain disconnects in good order, for as long as there is time.
-func (d *daemon) drain() {
-	close(d.stopping)
-	d.systemd.stopping()
-	d.log.Info("stopping")
-	n := d.fabric.node
-	if n == nil {
-		return
-	}
-	giveUp := time.Now().Add(drainTimeout)
-	n.Shutdown(time.Now())
-	for time.Now().Before(giveUp) {
-		next, err := n.Step(time.Now())
-		if err != nil || n.Done() {
-			return
-		}
-		select {
-		case <-d.wake:
-		case <-time.After(time.Until(deadline.Earliest(next, giveUp))):
-		}
-	}
-	d.log.Info("some peers did not answer the disconnect in time")
 }
 
 // ask has f run on the control goroutine, and waits until it or something that it started

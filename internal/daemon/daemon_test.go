@@ -162,7 +162,9 @@ func TestPacketsFromAnOutageAreNotSentLate(t *testing.T) {
 	near.adapter.SetPort(false)
 	near.awaitProblem("is down")
 	// The host goes on sending until it notices the loss of carrier. Hold that moment.
-	near.calls <- func(time.Time) { near.setCarrier(true) }
+	set := make(chan error)
+	near.calls <- func(time.Time) { set <- near.device.SetCarrier(true) }
+	must(t, <-set)
 	eventually(t, "the interface runs", func() bool { return !strings.Contains(ip(t, "link show ipoib0"), "NO-CARRIER") })
 	eventually(t, "the host has queued packets", func() bool {
 		send(t, "198.51.100.2")
@@ -179,7 +181,7 @@ func (r *rig) hasWaitingPacket() bool {
 	waiting := make(chan bool)
 	r.calls <- func(time.Time) {
 		var fds []unix.PollFd
-		for _, q := range r.iface.device.Queues() {
+		for _, q := range r.device.Queues() {
 			fds = append(fds, unix.PollFd{Fd: int32(q.FD()), Events: unix.POLLIN})
 		}
 		n, _ := unix.Poll(fds, 0)

@@ -24,8 +24,7 @@ func (d *daemon) checkProgress(now time.Time) {
 		interval = min(interval, d.systemd.watchdog/4)
 	}
 	d.checkAt = deadline.NextBeat(now, interval)
-	d.iface.groups.request(now) // some joins are never announced by IGMP or MLD
-	if d.fabric.node != nil && !d.fabric.node.WorkersMoved() {
+	if !d.link.Check(now) {
 		d.missedChecks++
 		return
 	}
@@ -41,25 +40,4 @@ func (d *daemon) Alive() error {
 		return fmt.Errorf("a worker or the control loop has not moved for %v", still.Round(time.Second))
 	}
 	return nil
-}
-
-// problems lists what is wrong outside the node.
-func (d *daemon) problems() (problems []string) {
-	if i := &d.iface; i.damage != "" {
-		outlook := "a repair is due"
-		if i.repairError != "" {
-			outlook = "the repair failed: " + i.repairError
-		}
-		problems = append(problems, fmt.Sprintf("interface %s is out of order: %s; %s", d.config.Interface, i.damage, outlook))
-	}
-	if err := d.iface.device.CheckNamespace(); err != nil {
-		problems = append(problems, err.Error())
-	}
-	if d.fabric.node == nil && !d.iface.gone {
-		problems = append(problems, "waiting to open the RDMA port: "+d.fabric.problem.Error())
-	}
-	if d.missedChecks > 1 {
-		problems = append(problems, "a worker has stopped answering: restart the daemon")
-	}
-	return problems
 }

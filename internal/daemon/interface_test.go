@@ -6,23 +6,9 @@ import (
 	"strings"
 	"testing"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/report/status"
 )
-
-func TestOnlyUncoveredPrefixesGetRoutes(t *testing.T) {
-	got := settingsOf(config.Config{
-		Addresses: prefixes("198.51.100.1/25", "2001:db8::1/128"),
-		Peers: []config.Peer{
-			peer(2, "198.51.100.2/32", "198.51.100.64/26", "198.51.100.0/24", "fe80::2/128"),
-			peer(3, "198.51.100.200/32", "2001:db8::3/128"),
-		},
-	}).Routes
-	if want := prefixes("198.51.100.0/24", "198.51.100.200/32", "2001:db8::3/128"); !slices.Equal(got, want) {
-		t.Errorf("got %v, want %v", got, want)
-	}
-}
 
 func TestDamageIsRepaired(t *testing.T) {
 	checkLeaks(t)

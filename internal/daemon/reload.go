@@ -73,18 +73,13 @@ func (d *daemon) reconfigure(now time.Time, cfg config.Config) error {
 	if names := config.RestartNeeded(d.config, cfg); len(names) > 0 {
 		return config.Invalidf("a reload cannot change %s: restart the daemon, or undo that", strings.Join(names, ", "))
 	}
-	settings := settingsOf(cfg)
-	if err := d.iface.device.Apply(settings); err != nil {
+	if err := d.link.Reconfigure(now, cfg); err != nil {
 		return err
 	}
-	d.config, d.iface.settings = cfg, settings
+	d.config = cfg
 	d.perPeer.Store(cfg.MetricsPerPeer)
 	if d.options.LogLevel != nil {
 		d.options.LogLevel.Set(cfg.LogLevel)
 	}
-	if d.fabric.node != nil {
-		d.fabric.node.Reconfigure(now, cfg)
-	}
-	d.observe(time.Now())
 	return nil
 }

@@ -46,18 +46,10 @@ func (d *daemon) Snapshot(ctx context.Context, withPeers bool) (status.Status, e
 
 // describe is the part of the status that only the control goroutine knows.
 func (d *daemon) describe(now time.Time, withPeers bool) status.Status {
-	s := status.Status{
-		UptimeSeconds: now.Sub(d.started).Seconds(),
-		Problems:      d.problems(),
-		Interface:     d.config.Interface,
-		Netns:         d.config.Netns,
-		Addresses:     d.iface.observed.Addresses,
-		MTU:           d.iface.observed.MTU,
-		CM:            string(d.config.CM),
-	}
-	if d.fabric.node != nil {
-		link, problems := d.fabric.node.Status(now, withPeers)
-		s.Link, s.Problems = link, append(s.Problems, problems...)
+	s := d.link.Status(now, withPeers)
+	s.UptimeSeconds = now.Sub(d.started).Seconds()
+	if d.missedChecks > 1 {
+		s.Problems = append(s.Problems, "a worker has stopped answering: restart the daemon")
 	}
 	s.Healthy = len(s.Problems) == 0
 	return s
@@ -68,11 +60,7 @@ func (d *daemon) Ping(ctx context.Context, peer string, size int, timeout time.D
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout+pingGrace, fmt.Errorf("no answer within %v", timeout))
 	defer cancel()
 	return ask(ctx, d, func(now time.Time, reply func(status.Echo, error)) {
-		if d.fabric.node == nil {
-			reply(status.Echo{}, fmt.Errorf("the RDMA port is not open: %w", d.fabric.problem))
-			return
-		}
-		d.fabric.node.Ping(now, peer, size, timeout, reply)
+		d.link.Ping(now, peer, size, timeout, reply)
 	})
 }
 

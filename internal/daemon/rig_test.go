@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/link"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/stats"
@@ -68,6 +69,7 @@ type rig struct {
 	file   config.Config // what a start or a reload reads, unless broken is set
 	broken error
 	absent atomic.Bool
+	stall  sync.RWMutex // see stallingDevice
 	cancel context.CancelFunc
 	ended  chan error
 }
@@ -106,7 +108,7 @@ func startPair(t *testing.T) (near, far *rig) {
 	return near.start(), far.start()
 }
 
-func (r *rig) openPort(cfg config.Config, counters *stats.Set, _ func()) (*rdmaPort, error) {
+func (r *rig) openPort(cfg config.Config, counters *stats.Set, _ func()) (*link.Port, error) {
 	adapter, absent := r.adapter, r.absent.Load()
 	if absent && r.spare != nil && cfg.Device == "" {
 		adapter, absent = r.spare, false
@@ -118,17 +120,47 @@ func (r *rig) openPort(cfg config.Config, counters *stats.Set, _ func()) (*rdmaP
 	case !binding.Attr.Active:
 		return nil, fmt.Errorf("the port is %w", hca.ErrDown)
 	}
-	p := newRDMAPort(adapter.Open(), binding)
+	p := link.NewPort(stallingDevice{adapter.Open(), &r.stall}, binding)
 	if cfg.Discovers() {
-		p.subnet = adapter.OpenSubnet()
-		p.owned = append(p.owned, p.subnet)
+		p.Subnet = adapter.OpenSubnet()
+		p.Owned = append(p.Owned, p.Subnet)
 	}
-	p.listen = func(verbs.QPN) (signalling.Signaller, error) {
+	p.Listen = func(verbs.QPN) (signalling.Signaller, error) {
 		signaller := adapter.OpenRDMACM(cfg.Listen.Port(), counters)
-		p.fds = append(p.fds, signaller.Port().FD())
+		p.FDs = append(p.FDs, signaller.Port().FD())
 		return signaller, nil
 	}
 	return p, nil
+}
+
+// stallingDevice keeps workers from starting while stall is locked.
+type stallingDevice struct {
+	hca.Device
+	stall *sync.RWMutex
+}
+
+type stallingChannel struct {
+	hca.Channel
+	stall *sync.RWMutex
+}
+
+func (d stallingDevice) CreateChannel() (hca.Channel, error) {
+	channel, err := d.Device.CreateChannel()
+	return stallingChannel{channel, d.stall}, err
+}
+
+func (d stallingDevice) CreateCQ(entries int, channel hca.Channel) (hca.CQ, error) {
+	if wrapped, ok := channel.(stallingChannel); ok {
+		channel = wrapped.Channel
+	}
+	return d.Device.CreateCQ(entries, channel)
+}
+
+// FD is asked for as a worker starts.
+func (c stallingChannel) FD() int {
+	c.stall.RLock()
+	defer c.stall.RUnlock()
+	return c.Channel.FD()
 }
 
 // tryStart returns when the daemon has started or failed to.
@@ -136,10 +168,10 @@ func (r *rig) tryStart() error {
 	log := slog.New(slog.NewTextHandler(&r.logged, &slog.HandlerOptions{Level: &r.level}))
 	load := func() (config.Config, error) { return r.file, r.broken }
 	r.manager.log = log
-	d := newDaemon(Options{Config: r.file, Load: load, Log: log, LogLevel: &r.level}, r.openPort, r.manager)
+	d := newDaemon(Options{Config: r.file, Load: load, Log: log, LogLevel: &r.level}, r.manager)
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error, 1)
-	go func() { ended <- d.run(ctx) }()
+	go func() { ended <- d.run(ctx, r.openPort) }()
 	select {
 	case err := <-ended:
 		cancel()

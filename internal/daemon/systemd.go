@@ -44,7 +44,7 @@ func systemdFromEnvironment(log *slog.Logger) *systemd {
 // started and alive, so that a long wait neither fails the unit nor holds up the boot.
 func Waiting(log *slog.Logger, cause error) (stillWaiting func(now time.Time)) {
 	s := &systemd{log: log, socket: os.Getenv("NOTIFY_SOCKET")} // the stored descriptors are left for Run
-	s.status("Waiting: " + cause.Error())
+	s.Status("Waiting: " + cause.Error())
 	readyAt, ready := time.Now().Add(startGrace), false
 	return func(now time.Time) {
 		switch {
@@ -63,7 +63,8 @@ func (s *systemd) ready()     { s.notify(sd.SdNotifyReady) }
 func (s *systemd) reloading() { s.notify(sd.SdNotifyReloading + "\n" + sd.SdNotifyMonotonicUsec()) }
 func (s *systemd) stopping()  { s.notify(sd.SdNotifyStopping) }
 
-func (s *systemd) status(text string) { s.notify("STATUS=" + strings.Join(strings.Fields(text), " ")) }
+// Status, Store and Forget implement link.Supervisor.
+func (s *systemd) Status(text string) { s.notify("STATUS=" + strings.Join(strings.Fields(text), " ")) }
 
 func (s *systemd) feedWatchdog() {
 	if s.watchdog > 0 {
@@ -71,8 +72,8 @@ func (s *systemd) feedWatchdog() {
 	}
 }
 
-func (s *systemd) store(anchor int) { s.notify("FDSTORE=1\nFDPOLL=0\nFDNAME="+storedName, anchor) }
-func (s *systemd) forget()          { s.notify("FDSTOREREMOVE=1\nFDNAME=" + storedName) }
+func (s *systemd) Store(anchor int) { s.notify("FDSTORE=1\nFDPOLL=0\nFDNAME="+storedName, anchor) }
+func (s *systemd) Forget()          { s.notify("FDSTOREREMOVE=1\nFDNAME=" + storedName) }
 
 // reclaim reports whether the store already anchors the interface that we have opened.
 // If it anchors another, as after a change of name, that one is let go.
@@ -81,7 +82,7 @@ func (s *systemd) reclaim(name string, adopted bool) (stored bool) {
 		stored = stored || adopted && tun.Anchors(int(file.Fd()), name)
 	}
 	if !stored && len(s.inherited) > 0 {
-		s.forget()
+		s.Forget()
 	}
 	s.closeInherited()
 	return stored

@@ -90,7 +90,7 @@ func TestALongWaitToStartKeepsTheUnitAlive(t *testing.T) {
 	t.Setenv("NOTIFY_SOCKET", m.socket.LocalAddr().String())
 	stillWaiting := Waiting(slog.Default(), errors.New("no address"))
 	stillWaiting(time.Now())
-	(&systemd{socket: m.socket.LocalAddr().String()}).status("the grace is over") // an earlier READY is skipped
+	(&systemd{socket: m.socket.LocalAddr().String()}).Status("the grace is over") // an earlier READY is skipped
 	for range 2 {
 		stillWaiting(time.Now().Add(2 * startGrace))
 	}
@@ -114,16 +114,11 @@ func TestNotifications(t *testing.T) {
 func TestWatchdogStarvesWhileAWorkerIsStuck(t *testing.T) {
 	m, r := newManager(t), newRig(t, newFabric(t), 1)
 	r.manager.watchdog = 40 * time.Millisecond
+	r.stall.Lock()
+	defer r.stall.Unlock()
 	m.start(r)
-	// A node that was never started has workers that do not move.
-	replaced := make(chan error)
-	r.calls <- func(now time.Time) {
-		r.closeNode()
-		replaced <- r.openNode(now)
-	}
-	must(t, <-replaced)
 	r.awaitProblem("stopped answering")
-	r.manager.status("stuck")
+	r.manager.Status("stuck")
 	m.await("STATUS=stuck")
 	must(t, m.socket.SetReadDeadline(time.Now().Add(3*r.manager.watchdog)))
 	text := make([]byte, 4096)

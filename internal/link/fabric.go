@@ -1,4 +1,4 @@
-package daemon
+package link
 
 import (
 	"errors"
@@ -18,9 +18,10 @@ const maxStalePackets = 1 << 16
 
 // fabricState is the RDMA side: a node on an open port, or the wait for one.
 type fabricState struct {
-	open portOpener
-	port *rdmaPort
-	node *node.Node
+	open      Opener
+	lockLimit func() int
+	port      *Port
+	node      *node.Node
 
 	problem  error // why there is no node
 	reopenAt time.Time
@@ -31,30 +32,30 @@ type fabricState struct {
 	homePort   uint8
 }
 
-func newFabricState(open portOpener) fabricState {
-	return fabricState{open: open, backoff: backoff{first: 20 * time.Millisecond, limit: time.Second}}
+func newFabricState(open Opener, lockLimit func() int) fabricState {
+	return fabricState{open: open, lockLimit: lockLimit, backoff: backoff{first: 20 * time.Millisecond, limit: time.Second}}
 }
 
 // tendFabric steps the node or tries to make one, and returns when to do so again.
-func (d *daemon) tendFabric(now time.Time) (next time.Time) {
-	f := &d.fabric
+func (l *Link) tendFabric(now time.Time) (next time.Time) {
+	f := &l.fabric
 	if f.node == nil {
-		if d.iface.gone {
+		if l.iface.gone {
 			return time.Time{}
 		}
 		if !deadline.Due(f.reopenAt, now) {
 			return f.reopenAt
 		}
-		if err := d.openNode(now); err != nil {
-			d.awaitPort(now, err)
+		if err := l.openNode(now); err != nil {
+			l.awaitPort(now, err)
 			return f.reopenAt
 		}
 		now = time.Now() // registering memory takes a while
-		d.startNode(now)
+		l.startNode(now)
 	}
 	next, err := f.node.Step(now)
 	if err != nil {
-		d.loseNode(now, err)
+		l.loseNode(now, err)
 		return f.reopenAt
 	}
 	return next
@@ -62,120 +63,117 @@ func (d *daemon) tendFabric(now time.Time) (next time.Time) {
 
 // openHomePort keeps to the port that was chosen first, since another may be on another fabric.
 // Only an address in --listen or --gid, which names the fabric, is followed to another port.
-func (d *daemon) openHomePort() (*rdmaPort, error) {
-	f := &d.fabric
+func (l *Link) openHomePort() (*Port, error) {
+	f := &l.fabric
 	if f.homeDevice == "" {
-		return f.open(d.config, &d.stats, d.wake.ring)
+		return f.open(l.config, l.stats, l.wake.ring)
 	}
-	home := d.config
+	home := l.config
 	home.Device, home.DevicePort = f.homeDevice, f.homePort
-	p, err := f.open(home, &d.stats, d.wake.ring)
-	if !errors.Is(err, hca.ErrAbsent) || d.config.Device != "" {
+	p, err := f.open(home, l.stats, l.wake.ring)
+	if !errors.Is(err, hca.ErrAbsent) || l.config.Device != "" {
 		return p, err
 	}
-	if _, listens := d.config.ListenAddr(); listens || d.config.GID.IsValid() {
-		return f.open(d.config, &d.stats, d.wake.ring)
+	if _, listens := l.config.ListenAddr(); listens || l.config.GID.IsValid() {
+		return f.open(l.config, l.stats, l.wake.ring)
 	}
 	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)
 }
 
 // openNode opens the port and makes a node on it, ready for startNode.
-func (d *daemon) openNode(now time.Time) error {
-	p, err := d.openHomePort()
+func (l *Link) openNode(now time.Time) error {
+	p, err := l.openHomePort()
 	if err != nil {
 		return err
 	}
 	var queues []datapath.Queue
-	for _, q := range d.iface.device.Queues() {
+	for _, q := range l.iface.device.Queues() {
 		queues = append(queues, q)
 	}
-	f := &d.fabric
+	f := &l.fabric
 	f.port = p
-	f.node, err = node.New(now, d.config, node.Parts{
-		Device:            p.device,
-		Binding:           p.binding,
-		Signaller:         p.listen,
-		Subnet:            p.subnet,
+	f.node, err = node.New(now, l.config, node.Parts{
+		Device:            p.Device,
+		Binding:           p.Binding,
+		Signaller:         p.Listen,
+		Subnet:            p.Subnet,
 		Queues:            queues,
-		LockLimit:         lockLimit(),
-		Stats:             &d.stats,
-		Log:               d.log,
+		LockLimit:         f.lockLimit(),
+		Stats:             l.stats,
+		Log:               l.log,
 		Rand:              newRand(),
-		Wake:              d.wake.ring,
-		MembershipChanged: d.groupsChanged.ring,
+		Wake:              l.wake.ring,
+		MembershipChanged: func() { l.iface.groups.request(time.Now()) },
 	})
-	var events *poller
 	if err == nil {
-		events, err = startPoller(p.fds, d.wake)
+		err = p.watch(l.wake.ring)
 	}
 	if err != nil {
-		d.closeNode()
-		return err
+		l.closeNode()
 	}
-	p.owned = append(p.owned, events)
-	return nil
+	return err
 }
 
-func (d *daemon) startNode(now time.Time) {
-	f := &d.fabric
+func (l *Link) startNode(now time.Time) {
+	f := &l.fabric
 	if f.homeDevice == "" {
-		f.homeDevice, f.homePort = f.port.device.Attr().Name, f.port.binding.Port
+		f.homeDevice, f.homePort = f.port.Device.Attr().Name, f.port.Binding.Port
 	} else {
-		d.stats.Count(stats.EventFabricReopened)
+		l.stats.Count(stats.EventFabricReopened)
 	}
 	if f.problem != nil {
-		d.discardWaitingPackets()
+		l.discardWaitingPackets()
 	}
 	f.problem, f.reopenAt = nil, time.Time{}
-	f.node.SetHost(now, d.iface.observed.State)
+	f.node.SetHost(now, l.iface.observed.State)
 	f.node.Start()
-	d.setCarrier(true)
+	l.setCarrier(true)
 	link, _ := f.node.Status(now, false)
-	d.log.Info("the RDMA port is open", "device", link.Device, "port", link.Port, "gid", link.GID, "cm", d.config.CM,
+	l.log.Info("the RDMA port is open", "device", link.Device, "port", link.Port, "gid", link.GID, "cm", l.config.CM,
 		"receive_mode", link.ReceiveMode, "workers", link.Workers, "locked_bytes", link.Buffers.LockedBytes)
-	d.systemd.status("Running on " + link.Device)
+	l.supervisor.Status("Running on " + link.Device)
 }
 
 // discardWaitingPackets drops what the host sent before it saw the carrier go, which
 // would now arrive long after its sender had given up or sent it again.
-func (d *daemon) discardWaitingPackets() {
+func (l *Link) discardWaitingPackets() {
 	var start [tun.HeaderSize + 1]byte // a short read takes the whole packet
-	for _, q := range d.iface.device.Queues() {
+	for _, q := range l.iface.device.Queues() {
 		for range maxStalePackets {
 			if _, err := q.Read(start[:]); err != nil {
 				break
 			}
-			d.stats.TxDrops[stats.DropShutdown].Add(1)
+			l.stats.TxDrops[stats.DropShutdown].Add(1)
 		}
 	}
 }
 
 // loseNode gives up the node and the port at once, since removing a device waits for that.
-func (d *daemon) loseNode(now time.Time, cause error) {
-	d.setCarrier(false)
-	d.closeNode()
-	d.awaitPort(now, cause)
-	d.iface.observation.request(now) // the workers may have seen the interface go before we did
+func (l *Link) loseNode(now time.Time, cause error) {
+	l.setCarrier(false)
+	l.closeNode()
+	l.awaitPort(now, cause)
+	l.iface.observation.request(now) // the workers may have seen the interface go before we did
 }
 
 // awaitPort schedules the next attempt, and logs its cause if that is news.
-func (d *daemon) awaitPort(now time.Time, cause error) {
-	f := &d.fabric
+func (l *Link) awaitPort(now time.Time, cause error) {
+	f := &l.fabric
 	if f.problem == nil || f.problem.Error() != cause.Error() {
-		d.log.Warn("waiting to open the RDMA port", "cause", cause)
-		d.systemd.status("Waiting: " + cause.Error())
+		l.log.Warn("waiting to open the RDMA port", "cause", cause)
+		l.supervisor.Status("Waiting: " + cause.Error())
 	}
 	f.problem, f.reopenAt = cause, f.backoff.next(now)
 }
 
-func (d *daemon) closeNode() {
-	f := &d.fabric
+func (l *Link) closeNode() {
+	f := &l.fabric
 	if f.node != nil {
 		f.node.Close()
 	}
 	if f.port != nil {
 		if err := f.port.close(); err != nil {
-			d.log.Warn("the RDMA port did not close cleanly", "error", err)
+			l.log.Warn("the RDMA port did not close cleanly", "error", err)
 		}
 	}
 	f.node, f.port = nil, nil

@@ -1,7 +1,8 @@
-package daemon
+package link
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"slices"
@@ -9,11 +10,10 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/report/stats"
 	"ipoibd/tun"
 )
-
-const minIPv6MTU = 1280
 
 // interfaceState is the TUN side: what we want there, what is there, and any repair.
 type interfaceState struct {
@@ -30,9 +30,9 @@ type interfaceState struct {
 	backoff     backoff
 }
 
-func newInterfaceState(cfg config.Config) interfaceState {
+func newInterfaceState(device *tun.Device, cfg config.Config) interfaceState {
 	// The first delay lets `ip address flush`, which repeats until nothing is left, finish.
-	return interfaceState{settings: settingsOf(cfg), backoff: backoff{first: 200 * time.Millisecond, limit: 2 * time.Second}}
+	return interfaceState{device: device, settings: settingsOf(cfg), backoff: backoff{first: 200 * time.Millisecond, limit: 2 * time.Second}}
 }
 
 // settingsOf gives a route to each prefix of a peer that no subnet of ours covers.
@@ -55,7 +55,7 @@ func settingsOf(cfg config.Config) tun.Settings {
 // required is what a repair restores. An MTU set by hand is no damage, unless it ends IPv6.
 func (i *interfaceState) required() tun.Settings {
 	s := i.settings
-	if i.observed.MTU >= minIPv6MTU {
+	if i.observed.MTU >= packet.MinIPv6MTU {
 		s.MTU = i.observed.MTU
 	}
 	return s
@@ -65,41 +65,41 @@ func (i *interfaceState) deadline() time.Time {
 	return deadline.Earliest(i.repairAt, deadline.Earliest(i.observation.at, i.groups.at))
 }
 
-func (d *daemon) tendInterface(now time.Time) {
-	if deadline.Due(d.iface.repairAt, now) {
-		d.repair(now)
+func (l *Link) tendInterface(now time.Time) {
+	if deadline.Due(l.iface.repairAt, now) {
+		l.repair(now)
 	}
-	if deadline.Due(d.iface.observation.at, now) {
-		d.observe(time.Now())
+	if deadline.Due(l.iface.observation.at, now) {
+		l.observe(time.Now())
 	}
-	if deadline.Due(d.iface.groups.at, now) {
-		d.observeGroups(time.Now())
+	if deadline.Due(l.iface.groups.at, now) {
+		l.observeGroups(time.Now())
 	}
 }
 
 // observe reads the interface, tells the node, and schedules a repair if one is needed.
-func (d *daemon) observe(now time.Time) {
-	i := &d.iface
+func (l *Link) observe(now time.Time) {
+	i := &l.iface
 	observed, err := i.device.Observe()
 	i.observation.done(now, time.Now())
 	damage := ""
 	switch {
 	case errors.Is(err, os.ErrClosed):
 		i.gone, i.observed, damage = true, tun.Observation{}, "it was deleted or moved away"
-		if d.fabric.node != nil {
-			d.loseNode(now, err)
+		if l.fabric.node != nil {
+			l.loseNode(now, err)
 		}
 	case err != nil: // as when changes kept interrupting the kernel's answer
-		d.log.Warn("cannot read the interface", "error", err)
+		l.log.Warn("cannot read the interface", "error", err)
 		i.observation.request(now.Add(time.Second))
 		return
 	default:
 		i.observed = observed
 		damage = observed.Lacks(i.required())
-		d.shareHost(now)
+		l.shareHost(now)
 	}
 	if i.damage == "" && damage != "" {
-		d.log.Warn("the interface needs repair", "interface", d.config.Interface, "damage", damage)
+		l.log.Warn("the interface needs repair", "interface", l.config.Interface, "damage", damage)
 	}
 	if i.damage = damage; damage == "" {
 		i.repairAt, i.repairError = time.Time{}, ""
@@ -108,68 +108,81 @@ func (d *daemon) observe(now time.Time) {
 	}
 }
 
-func (d *daemon) observeGroups(now time.Time) {
-	i := &d.iface
+func (l *Link) observeGroups(now time.Time) {
+	i := &l.iface
 	groups, err := i.device.Groups()
 	i.groups.done(now, time.Now())
 	if err != nil {
-		d.log.Warn("cannot read the interface", "error", err)
+		l.log.Warn("cannot read the interface", "error", err)
 	} else if !slices.Equal(groups, i.observed.Groups) {
 		i.observed.Groups = groups
-		d.shareHost(now)
+		l.shareHost(now)
 	}
 }
 
-func (d *daemon) shareHost(now time.Time) {
-	if d.fabric.node != nil {
-		d.fabric.node.SetHost(now, d.iface.observed.State)
+func (l *Link) shareHost(now time.Time) {
+	if l.fabric.node != nil {
+		l.fabric.node.SetHost(now, l.iface.observed.State)
 	}
 }
 
-func (d *daemon) repair(now time.Time) {
-	i := &d.iface
-	err := d.recreateIfGone()
+func (l *Link) repair(now time.Time) {
+	i := &l.iface
+	err := l.recreateIfGone()
 	if err == nil {
 		err = i.device.Converge(i.required())
 	}
 	switch {
 	case err == nil:
-		d.stats.Count(stats.EventInterfaceRepaired)
-		d.log.Info("repaired the interface", "interface", d.config.Interface, "damage", i.damage)
+		l.stats.Count(stats.EventInterfaceRepaired)
+		l.log.Info("repaired the interface", "interface", l.config.Interface, "damage", i.damage)
 	case err.Error() != i.repairError:
 		i.repairError = err.Error()
-		d.log.Error("cannot repair the interface", "error", err)
+		l.log.Error("cannot repair the interface", "error", err)
 	}
 	i.repairAt = time.Time{}
-	d.observe(now)
+	l.observe(now)
 }
 
-func (d *daemon) recreateIfGone() error {
-	if !d.iface.gone {
+func (l *Link) recreateIfGone() error {
+	if !l.iface.gone {
 		return nil
 	}
-	d.systemd.forget()
-	if err := d.iface.device.Recreate(); err != nil {
+	l.supervisor.Forget()
+	if err := l.iface.device.Recreate(); err != nil {
 		return err
 	}
-	d.iface.gone = false
-	d.systemd.store(d.iface.device.Anchor())
+	l.iface.gone = false
+	l.supervisor.Store(l.iface.device.Anchor())
 	return nil
 }
 
-func (d *daemon) setCarrier(on bool) {
-	if err := d.iface.device.SetCarrier(on); err != nil && !errors.Is(err, os.ErrClosed) {
-		d.log.Warn("the carrier does not follow the port", "error", err)
+func (l *Link) interfaceProblems() (problems []string) {
+	if i := &l.iface; i.damage != "" {
+		outlook := "a repair is due"
+		if i.repairError != "" {
+			outlook = "the repair failed: " + i.repairError
+		}
+		problems = append(problems, fmt.Sprintf("interface %s is out of order: %s; %s", l.config.Interface, i.damage, outlook))
+	}
+	if err := l.iface.device.CheckNamespace(); err != nil {
+		problems = append(problems, err.Error())
+	}
+	return problems
+}
+
+func (l *Link) setCarrier(on bool) {
+	if err := l.iface.device.SetCarrier(on); err != nil && !errors.Is(err, os.ErrClosed) {
+		l.log.Warn("the carrier does not follow the port", "error", err)
 	}
 }
 
-// tidyInterface takes our addresses and routes off an interface that somebody else made
-// persistent. Not under systemd, where this exit may be half of a restart.
-func (d *daemon) tidyInterface() {
-	i := &d.iface
-	if i.device.Persistent() && i.observed.Up && !d.systemd.present() {
+// Tidy takes our addresses and routes off an interface that somebody else made persistent.
+func (l *Link) Tidy() {
+	i := &l.iface
+	if i.device.Persistent() && i.observed.Up {
 		if err := i.device.Converge(tun.Settings{MTU: i.observed.MTU}); err != nil {
-			d.log.Warn("cannot remove our addresses and routes", "error", err)
+			l.log.Warn("cannot remove our addresses and routes", "error", err)
 		}
 	}
 }

@@ -1,11 +1,9 @@
-package daemon
+package link
 
 import "time"
 
 // bell wakes the control goroutine. Rings that it has not heard yet count as one.
 type bell chan struct{}
-
-func newBell() bell { return make(bell, 1) }
 
 func (b bell) ring() {
 	select {

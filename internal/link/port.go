@@ -1,12 +1,14 @@
-package daemon
+package link
 
 import (
 	"errors"
 	"io"
 	"math/rand/v2"
 	"slices"
+	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/poll"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/ibcm"
 	"ipoibd/internal/rdma/kernelcm"
@@ -20,40 +22,57 @@ import (
 	"ipoibd/verbs"
 )
 
-// portOpener is openPort, or a fake fabric in tests. Calling wake asks for a step of the node.
-type portOpener func(cfg config.Config, counters *stats.Set, wake func()) (*rdmaPort, error)
+// Opener is OpenPort, or a fake fabric in tests. Any goroutine may call wake to ask for a step.
+type Opener func(cfg config.Config, counters *stats.Set, wake func()) (*Port, error)
 
-// rdmaPort is one opening of the RDMA port, with the services that a node needs beside it.
-type rdmaPort struct {
-	device  hca.Device
-	binding hca.Binding
-	subnet  subnet.Service // nil without discovery
-	// listen makes the signaller, which the node closes. It may add to fds and owned.
-	listen func(udQPN verbs.QPN) (signalling.Signaller, error)
-	fds    []int       // the node has work when one of them turns readable
-	owned  []io.Closer // in order of opening
+// Port is one opening of the RDMA port, with the drivers that a node needs beside it.
+type Port struct {
+	Device  hca.Device
+	Binding hca.Binding
+	Subnet  subnet.Service // nil without discovery
+	// Listen makes the signaller, which the node closes. It may add to FDs and Owned.
+	Listen func(udQPN verbs.QPN) (signalling.Signaller, error)
+	FDs    []int       // the node has work when one of them turns readable
+	Owned  []io.Closer // in order of opening
 }
 
-func newRDMAPort(device hca.Device, binding hca.Binding) *rdmaPort {
-	return &rdmaPort{device: device, binding: binding, fds: []int{device.EventFD()}, owned: []io.Closer{device}}
+// NewPort takes over an open device.
+func NewPort(device hca.Device, binding hca.Binding) *Port {
+	return &Port{Device: device, Binding: binding, FDs: []int{device.EventFD()}, Owned: []io.Closer{device}}
 }
 
-func (p *rdmaPort) close() (err error) {
-	for _, closer := range slices.Backward(p.owned) {
+// watch calls wake whenever one of FDs turns readable, until the port is closed.
+func (p *Port) watch(wake func()) error {
+	set, err := poll.NewSet()
+	if err != nil {
+		return err
+	}
+	p.Owned = append(p.Owned, set)
+	go func() {
+		for set.Wait(time.Time{}) == nil {
+			wake()
+		}
+	}()
+	return set.Add(p.FDs...)
+}
+
+func (p *Port) close() (err error) {
+	for _, closer := range slices.Backward(p.Owned) {
 		err = errors.Join(err, closer.Close())
 	}
 	return err
 }
 
-func openPort(cfg config.Config, counters *stats.Set, wake func()) (*rdmaPort, error) {
+// OpenPort opens the real port that cfg asks for, and chooses its drivers.
+func OpenPort(cfg config.Config, counters *stats.Set, wake func()) (*Port, error) {
 	options := cfg.Port()
 	options.Wake = wake
 	device, binding, err := port.Open(options)
 	if err != nil {
 		return nil, err
 	}
-	p := newRDMAPort(device, binding)
-	p.listen = func(udQPN verbs.QPN) (signalling.Signaller, error) {
+	p := NewPort(device, binding)
+	p.Listen = func(udQPN verbs.QPN) (signalling.Signaller, error) {
 		if cfg.CM == config.Native {
 			return p.listenNative(cfg, udQPN, counters)
 		}
@@ -73,10 +92,10 @@ func openPort(cfg config.Config, counters *stats.Set, wake func()) (*rdmaPort, e
 	return p, nil
 }
 
-func (p *rdmaPort) listenRDMACM(cfg config.Config, counters *stats.Set) (signalling.Signaller, error) {
+func (p *Port) listenRDMACM(cfg config.Config, counters *stats.Set) (signalling.Signaller, error) {
 	signaller, err := kernelcm.Listen(kernelcm.Options{
-		Device:       p.device.Attr().Name,
-		Binding:      p.binding,
+		Device:       p.Device.Attr().Name,
+		Binding:      p.Binding,
 		Listen:       cfg.Listen,
 		Discovers:    cfg.Discovers(),
 		PinnedGID:    cfg.GID.IsValid(),
@@ -89,20 +108,20 @@ func (p *rdmaPort) listenRDMACM(cfg config.Config, counters *stats.Set) (signall
 	if err != nil {
 		return nil, err
 	}
-	p.fds = append(p.fds, signaller.FDs()...)
+	p.FDs = append(p.FDs, signaller.FDs()...)
 	return signaller, nil
 }
 
-func (p *rdmaPort) listenNative(cfg config.Config, udQPN verbs.QPN, counters *stats.Set) (signalling.Signaller, error) {
-	mads, err := umad.OpenCM(p.device.Attr().Name, p.binding, counters)
+func (p *Port) listenNative(cfg config.Config, udQPN verbs.QPN, counters *stats.Set) (signalling.Signaller, error) {
+	mads, err := umad.OpenCM(p.Device.Attr().Name, p.Binding, counters)
 	if err != nil {
 		return nil, err
 	}
-	p.fds, p.owned = append(p.fds, mads.FD()), append(p.owned, mads)
+	p.FDs, p.Owned = append(p.FDs, mads.FD()), append(p.Owned, mads)
 	return ibcm.New(ibcm.Config{
 		Port:         mads,
-		Binding:      p.binding,
-		NodeGUID:     p.device.Attr().NodeGUID,
+		Binding:      p.Binding,
+		NodeGUID:     p.Device.Attr().NodeGUID,
 		QPN:          udQPN,
 		AckTimeout:   cfg.AckTimeout,
 		ServiceLevel: cfg.ServiceLevel,
@@ -112,37 +131,37 @@ func (p *rdmaPort) listenNative(cfg config.Config, udQPN verbs.QPN, counters *st
 	}), nil
 }
 
-func (p *rdmaPort) openSA(cfg config.Config, counters *stats.Set) error {
-	mads, err := umad.OpenSA(p.device.Attr().Name, p.binding)
+func (p *Port) openSA(cfg config.Config, counters *stats.Set) error {
+	mads, err := umad.OpenSA(p.Device.Attr().Name, p.Binding)
 	if err != nil {
 		return err
 	}
-	p.subnet = sa.New(sa.Config{
+	p.Subnet = sa.New(sa.Config{
 		Port:         mads,
-		Binding:      p.binding,
+		Binding:      p.Binding,
 		ServiceLevel: cfg.ServiceLevel,
 		TrafficClass: trafficClass(cfg),
 		Stats:        counters,
 		Rand:         newRand(),
 	})
-	p.fds, p.owned = append(p.fds, mads.FD()), append(p.owned, mads, p.subnet)
+	p.FDs, p.Owned = append(p.FDs, mads.FD()), append(p.Owned, mads, p.Subnet)
 	return nil
 }
 
-func (p *rdmaPort) openRoCE(cfg config.Config, wake func()) error {
-	groups, err := roce.OpenIPGroups(p.binding.GID.Ifindex)
+func (p *Port) openRoCE(cfg config.Config, wake func()) error {
+	groups, err := roce.OpenIPGroups(p.Binding.GID.Ifindex)
 	if err != nil {
 		return err
 	}
-	paths := roce.New(p.binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
-	p.subnet = roce.WithLookups(paths, p.lookUp, wake)
-	p.owned = append(p.owned, groups, p.subnet)
+	paths := roce.New(p.Binding, cfg.QKey, trafficClass(cfg), cfg.ServiceLevel, groups)
+	p.Subnet = roce.WithLookups(paths, p.lookUp, wake)
+	p.Owned = append(p.Owned, groups, p.Subnet)
 	return nil
 }
 
 // lookUp has the kernel find and remember the Ethernet address of a RoCE port.
-func (p *rdmaPort) lookUp(to verbs.AddressVector) error {
-	ah, err := p.device.CreateAH(to)
+func (p *Port) lookUp(to verbs.AddressVector) error {
+	ah, err := p.Device.CreateAH(to)
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
@@ -35,7 +36,7 @@ func TestAFailedJoinShowsAndHeals(t *testing.T) {
 			}
 
 			a.sa.refuses = nil
-			r.run(rejoinPeriod + time.Second)
+			r.run(multicast.RejoinPeriod + time.Second)
 			if _, problems := a.status(); problems != "" || !b.reaches(a, groupAddr, 100) {
 				t.Errorf("it has not healed: %q", problems)
 			}
@@ -68,21 +69,26 @@ func TestJoinsFollowTheHost(t *testing.T) {
 	}
 	a.listenTo()
 	a.send(groupAddr.Next(), 100)
-	if r.run(sendOnlyLifetime + time.Second); a.device.Census().AHs != handles {
+	if r.run(multicast.SendOnlyLifetime + time.Second); a.device.Census().AHs != handles {
 		t.Errorf("%d address handles became %d", handles, a.device.Census().AHs)
 	}
+}
+
+func (m *member) groupCount() int {
+	link, _ := m.status()
+	return len(link.Groups)
 }
 
 func TestSendOnlyGroupsAreBounded(t *testing.T) {
 	r := newRig(t)
 	a := r.infiniBand()
 	r.run(time.Second)
-	before := len(a.groups.all)
-	for i, group := 0, groupAddr; i < maxSendOnlyGroups+10; i, group = i+1, group.Next() {
+	before := a.groupCount()
+	for i, group := 0, groupAddr; i < multicast.MaxSendOnly+10; i, group = i+1, group.Next() {
 		a.send(group, 100)
 	}
-	if r.run(time.Second); len(a.groups.all) != before+maxSendOnlyGroups {
-		t.Errorf("%d groups became %d", before, len(a.groups.all))
+	if r.run(time.Second); a.groupCount() != before+multicast.MaxSendOnly {
+		t.Errorf("%d groups became %d", before, a.groupCount())
 	}
 }
 
@@ -91,8 +97,8 @@ func TestDatagramsKeepToTheBroadcastGroupsMTU(t *testing.T) {
 	a, b := r.infiniBand(), r.infiniBand()
 	a.sa.groupMTU = verbs.MTU1024
 	r.wantTraffic(a, b)
-	if w := a.hops[b.addr].peer.way; w.to.MTU() != 1020 || w.path.MTU != a.Binding.Attr.MTU {
-		t.Errorf("datagrams take %d bytes, and the packets of connections %d", w.to.MTU(), w.path.MTU.Bytes())
+	if w := a.hops[b.addr].peer.way; w.To.MTU() != 1020 || w.Path.MTU != a.Binding.Attr.MTU {
+		t.Errorf("datagrams take %d bytes, and the packets of connections %d", w.To.MTU(), w.Path.MTU.Bytes())
 	}
 }
 

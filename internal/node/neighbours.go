@@ -9,6 +9,7 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
+	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
@@ -17,75 +18,14 @@ import (
 	"ipoibd/verbs"
 )
 
-const (
-	// maxHeldDatagrams bounds the ARP and ND messages that wait for one path or join.
-	maxHeldDatagrams = 16
-	// maxLearnedPeers bounds what ARP and ND can make us remember.
-	maxLearnedPeers = 2 * neighbour.DefaultLimit
-)
+// maxLearnedPeers bounds what ARP and ND can make us remember.
+const maxLearnedPeers = 2 * neighbour.DefaultLimit
 
 // hop is an address that a neighbour answered for.
 type hop struct {
 	peer *peer
 	lost bool   // it stopped answering, and is kept only for status
 	sent uint64 // the peer's packet count when the table last asked
-}
-
-// way is how datagrams reach a port or a group.
-type way struct {
-	path    subnet.Path
-	to      *datapath.Destination // nil until the path is known
-	finding bool
-	held    []datagram
-}
-
-type datagram struct {
-	typ     wire.EtherType
-	payload []byte
-}
-
-func (n *Node) sendOrHold(w *way, d datagram) {
-	switch {
-	case w.to != nil:
-		n.path.SendDatagram(w.to, d.typ, d.payload)
-	case len(w.held) < maxHeldDatagrams:
-		w.held = append(w.held, d)
-	default:
-		n.Stats.TxDrops[stats.DropPendingFull].Add(1)
-	}
-}
-
-var errNoLink = errors.New("the broadcast group is not joined yet")
-
-// openWay makes path the way, and sends what waited for it. The previous Destination, if
-// any, is returned for the caller to close once the workers have been given the new one.
-func (n *Node) openWay(w *way, path subnet.Path, qpn verbs.QPN) (old *datapath.Destination, err error) {
-	if !n.groups.started { // a neighbour can speak over a connection before that
-		return nil, errNoLink
-	}
-	to, err := n.path.NewDestination(path.Vector, qpn, min(path.MTU, n.groups.mtu))
-	if err != nil {
-		return nil, err
-	}
-	old, w.to, w.path = w.to, to, path
-	for _, d := range w.held {
-		n.path.SendDatagram(to, d.typ, d.payload)
-	}
-	w.held = nil
-	return old, nil
-}
-
-// shutWay drops what waits for a way, and the way itself.
-func (n *Node) shutWay(w *way, reason stats.Drop) {
-	n.Stats.TxDrops[reason].Add(uint64(len(w.held)))
-	n.closeDestination(w.to)
-	*w = way{}
-}
-
-func (n *Node) closeDestination(to *datapath.Destination) {
-	if to != nil {
-		n.path.CloseDestination(to)
-	}
 }
 
 func (n *Node) startDiscovery() {
@@ -97,7 +37,14 @@ func (n *Node) startDiscovery() {
 		self.Advert.Port = n.cfg.Listen.Port()
 	}
 	n.neighbours = neighbour.New(neighbour.Config{Self: self, PKey: n.Binding.PKey, Stats: n.Stats, Rand: n.Rand}, link{n})
-	n.startGroups()
+	n.groups = multicast.New(multicast.Config{
+		PKey: n.Binding.PKey, Path: n.path, Datagrams: n.datagrams, Subnet: n.Subnet, Stats: n.Stats, Log: n.Log,
+		LinkUp: func(broadcast subnet.Event) error {
+			n.fail(n.datagrams.SetLink(broadcast.QKey, broadcast.Path.MTU))
+			return n.failure
+		},
+		Heard: func() { n.neighbours.Announce(n.now) },
+	})
 }
 
 // stepDiscovery returns when the groups next need a step.
@@ -115,9 +62,9 @@ func (n *Node) stepDiscovery() time.Time {
 		ev, ok := n.Subnet.Poll(n.now)
 		switch {
 		case !ok:
-			return n.stepGroups()
+			return n.groups.Step(n.now)
 		case ev.Type == subnet.JoinAnswered:
-			n.onJoin(ev)
+			n.groups.Answered(n.now, ev)
 		default:
 			n.onPath(ev)
 		}
@@ -135,11 +82,11 @@ func (n *Node) redoSubnet() {
 	n.Log.Info("the subnet changed: joining groups and finding paths again")
 	n.Binding.Attr.SMLID, n.Binding.Attr.SMSL = attr.SMLID, attr.SMSL
 	n.Subnet.Reset(attr)
-	n.rejoinGroups()
+	n.groups.Rejoin()
 	clear(n.peers.finding)
 	for _, p := range n.peers.learned {
-		if p.way.finding || p.way.to != nil {
-			p.way.finding = false
+		if p.finding || p.way.IsOpen() {
+			p.finding = false
 			n.findPath(p)
 		}
 	}
@@ -148,17 +95,17 @@ func (n *Node) redoSubnet() {
 // findHop answers a worker that has packets for a next hop or a group.
 func (n *Node) findHop(addr, source netip.Addr) {
 	if addr.IsMulticast() || addr == datapath.Broadcast {
-		n.findGroup(addr)
+		n.groups.FindHop(n.now, addr)
 	} else {
 		n.neighbours.Resolve(n.now, addr, source)
 	}
 }
 
 func (n *Node) findPath(p *peer) {
-	if p.way.finding {
+	if p.finding {
 		return
 	}
-	p.way.finding = true
+	p.finding = true
 	gid := p.Link.GID
 	if n.peers.finding[gid] = append(n.peers.finding[gid], p); len(n.peers.finding[gid]) == 1 {
 		n.Subnet.FindPath(n.now, gid)
@@ -169,15 +116,15 @@ func (n *Node) onPath(ev subnet.Event) {
 	askers := n.peers.finding[ev.GID]
 	delete(n.peers.finding, ev.GID)
 	for _, p := range askers {
-		if !p.way.finding {
+		if !p.finding {
 			continue // forgotten meanwhile
 		}
-		p.way.finding = false
+		p.finding = false
 		err := ev.Err
 		if err == nil {
 			err = n.usePath(p, ev.Path)
 		}
-		if err == nil || p.way.to != nil { // an old way serves for as long as the neighbour answers
+		if err == nil || p.way.IsOpen() { // an old way serves for as long as the neighbour answers
 			continue
 		}
 		n.conns.Lost(n.now, p.id, fmt.Errorf("no path to its port: %w", err))
@@ -190,18 +137,14 @@ func (n *Node) onPath(ev subnet.Event) {
 }
 
 func (n *Node) usePath(p *peer, path subnet.Path) error {
-	oldLID := p.way.path.Vector.DLID
-	old, err := n.openWay(&p.way, path, p.Link.QPN)
-	if err != nil {
-		return err
-	}
-	n.setSenders(p, oldLID, nil)
-	n.setSenders(p, path.Vector.DLID, p.datapath)
-	for _, addr := range p.addrs {
-		n.publishHop(addr)
-	}
-	n.closeDestination(old)
-	return nil
+	oldLID := p.way.Path.Vector.DLID
+	return n.datagrams.Open(&p.way, path, p.Link.QPN, func() {
+		n.setSenders(p, oldLID, nil)
+		n.setSenders(p, path.Vector.DLID, p.datapath)
+		for _, addr := range p.addrs {
+			n.publishHop(addr)
+		}
+	})
 }
 
 // setSenders tells the datapath whose datagrams come from p's port, with or without a GRH.
@@ -219,10 +162,11 @@ func (n *Node) setSenders(p *peer, lid verbs.LID, owner *datapath.Peer) {
 }
 
 func (n *Node) closeWay(p *peer) {
-	if p.way.to != nil {
-		n.setSenders(p, p.way.path.Vector.DLID, nil)
+	if p.way.IsOpen() {
+		n.setSenders(p, p.way.Path.Vector.DLID, nil)
 	}
-	n.shutWay(&p.way, stats.DropUnresolved)
+	p.finding = false
+	n.datagrams.Shut(&p.way, stats.DropUnresolved)
 }
 
 // connects reports whether we have a way to connect to p. Once we have, it is never sent
@@ -242,11 +186,11 @@ func (n *Node) publishHop(addr netip.Addr) {
 	case h.lost:
 	case n.connects(p):
 		n.conns.SetTarget(p.id, signalling.Target{
-			Underlay: netip.AddrPortFrom(p.Link.GID.Addr(), p.Advert.Port), Path: p.way.path, QPN: p.Link.QPN,
+			Underlay: netip.AddrPortFrom(p.Link.GID.Addr(), p.Advert.Port), Path: p.way.Path, QPN: p.Link.QPN,
 		})
 		n.path.SetHop(addr, p.datapath, nil)
 	default:
-		n.path.SetHop(addr, p.datapath, p.way.to)
+		n.path.SetHop(addr, p.datapath, p.way.To)
 	}
 }
 
@@ -274,14 +218,13 @@ func (n *Node) unlinkHop(addr netip.Addr) (orphan *peer) {
 type link struct{ *Node }
 
 func (n link) Send(to wire.LinkAddr, typ wire.EtherType, payload []byte) {
-	d := datagram{typ, payload}
 	if to.QPN == verbs.MulticastQPN {
-		n.sendToGroup(to.GID, d)
+		n.groups.Send(n.now, to.GID, typ, payload)
 		return
 	}
 	p := n.learn(to.GID, to.QPN)
-	n.sendOrHold(&p.way, d)
-	if p.way.to == nil {
+	n.datagrams.Send(&p.way, typ, payload)
+	if !p.way.IsOpen() {
 		n.findPath(p)
 	}
 }
@@ -292,7 +235,7 @@ func (n link) Accepts(_ netip.Addr, from neighbour.Neighbour) bool {
 		return false
 	}
 	// A port keeps its link address when it gets a new LID, and only its messages show that.
-	if p != nil && p.way.to != nil && n.Binding.Attr.InfiniBand && n.senderLID != 0 && n.senderLID != p.way.path.Vector.DLID {
+	if p != nil && p.way.IsOpen() && n.Binding.Attr.InfiniBand && n.senderLID != 0 && n.senderLID != p.way.Path.Vector.DLID {
 		n.findPath(p)
 	}
 	// Whoever claims a configured address is heard, if allowed at all, but never sent to:
@@ -318,17 +261,13 @@ func (n link) Resolved(ip netip.Addr, found neighbour.Neighbour) {
 		p.addrs, p.hadAddress = append(p.addrs, ip), true
 	}
 	h.lost = false
-	// Only a peer's sole address is kept when lost, since nothing else would ever remove it.
-	if first := p.addrs[0]; n.hops[first].lost {
-		n.unlinkHop(first)
-	}
 	for _, addr := range slices.Clone(p.addrs) {
 		if n.hops[addr].lost { // the table has forgotten it, so nothing else would take it away
 			n.unlinkHop(addr)
 		}
 	}
 	switch {
-	case p.way.to == nil:
+	case !p.way.IsOpen():
 		n.findPath(p)
 	case changed:
 		for _, addr := range p.addrs {
@@ -344,7 +283,7 @@ var errSilent = errors.New("it stopped answering ARP and neighbour discovery")
 func (n link) Lost(ip netip.Addr, failed bool) {
 	h := n.hops[ip]
 	if failed {
-		n.failPings(ip, fmt.Errorf("nobody on the link answers for %v", ip))
+		n.inspector.NeighbourFailed(ip)
 	}
 	if h == nil || !failed || len(h.peer.addrs) > 1 {
 		n.dropHop(ip)
@@ -356,7 +295,7 @@ func (n link) Lost(ip netip.Addr, failed bool) {
 	n.forgetAfter(h.peer, downGrace)
 }
 
-func (n link) Answered(ip netip.Addr) { n.onNeighbourAnswer(ip) }
+func (n link) Answered(ip netip.Addr) { n.inspector.NeighbourAnswered(n.now, ip) }
 
 // InUse counts an open connection as use, since revalidation is the only probe that Linux answers.
 func (n link) InUse(ip netip.Addr) bool {

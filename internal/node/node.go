@@ -1,7 +1,7 @@
 // Package node is one IPoIB node for one opening of its RDMA port: it joins the connection
-// life cycle, the datapath, the neighbour table and the multicast groups. It has no clock and
-// does no I/O of its own, so a simulation can run it as the daemon does. One goroutine calls
-// all of its methods.
+// life cycle, the datapath, the neighbour table and the multicast groups. It keeps the peers.
+// It has no clock, and reaches the adapter only through the contracts of internal/rdma, so a
+// simulation can run it as the daemon does. One goroutine calls all of its methods.
 package node
 
 import (
@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"time"
 
 	"ipoibd/cm"
@@ -17,6 +18,9 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/host"
+	"ipoibd/internal/node/datagram"
+	"ipoibd/internal/node/inspect"
+	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
@@ -60,18 +64,20 @@ type Node struct {
 	host host.State
 	now  time.Time
 
-	path       *datapath.Path
-	signaller  signalling.Signaller
-	conns      *cm.Manager
-	routes     *datapath.Routes
-	neighbours *neighbour.Table // nil without discovery
-	groups     groupTable
-	peers      peerTable
+	path      *datapath.Path
+	datagrams *datagram.Port
+	signaller signalling.Signaller
+	conns     *cm.Manager
+	routes    *datapath.Routes
+	inspector *inspect.Inspector
+	peers     peerTable
+
+	// These are unset without discovery.
+	neighbours *neighbour.Table
+	groups     *multicast.Table
 	hops       map[netip.Addr]*hop
 	suspects   []cm.PeerID
 	senderLID  verbs.LID // of the ARP or ND message in hand
-	pings      []*ping
-	lastEcho   wire.EchoID
 
 	checkPortAt time.Time
 	failure     error
@@ -99,6 +105,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 		return nil, errors.Join(err, n.path.Close())
 	}
 
+	n.datagrams = datagram.NewPort(n.path, n.Stats)
 	plan := n.path.Plan()
 	n.conns = cm.New(cm.Config{
 		Policy: policy(cfg), Signaller: n.signaller, Host: connectionHost{n}, Hello: n.hello(),
@@ -109,6 +116,10 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 	if cfg.Discovers() {
 		n.startDiscovery()
 	}
+	n.inspector = inspect.New(inspect.Parts{
+		Device: n.Device, Binding: n.Binding, Path: n.path, Conns: n.conns,
+		Peers: directory{n}, Neighbours: n.neighbours, Groups: n.groups, Stats: n.Stats,
+	})
 	n.applyPeers()
 	n.logPlan(plan)
 	return n, nil
@@ -137,7 +148,7 @@ func (n *Node) hello() wire.Hello {
 
 func (n *Node) logPlan(plan datapath.Plan) {
 	sizes := []any{
-		"receive_mode", receiveMode(plan), "workers", len(n.Queues), "locked_bytes", plan.Bytes,
+		"receive_mode", inspect.ReceiveMode(plan), "workers", len(n.Queues), "locked_bytes", plan.Bytes,
 		"inbound_limit", plan.InboundLimit, "outbound_limit", plan.OutboundLimit,
 	}
 	if plan.Squeezed {
@@ -164,7 +175,7 @@ func (n *Node) SetHost(now time.Time, state host.State) {
 	if n.neighbours != nil {
 		n.neighbours.SetRouter(state.Router)
 		n.neighbours.SetAddresses(now, state.Addresses)
-		n.followMemberships()
+		n.groups.Listen(now, slices.Concat(n.neighbours.Groups(), state.Groups))
 	}
 }
 
@@ -186,10 +197,7 @@ func (n *Node) Done() bool { return n.conns.Len() == 0 }
 
 // Close stops the workers and frees everything, in any state.
 func (n *Node) Close() {
-	for _, p := range n.pings {
-		p.fail(errors.New("the RDMA port was closed"))
-	}
-	n.pings = nil
+	n.inspector.Close()
 	if err := errors.Join(n.signaller.Close(), n.path.Close()); err != nil {
 		n.Log.Warn("not everything could be freed", "cause", err)
 	}
@@ -209,7 +217,7 @@ func (n *Node) Step(now time.Time) (next time.Time, err error) {
 	if n.neighbours != nil {
 		next = deadline.Earliest(next, n.stepDiscovery())
 	}
-	next = deadline.Earliest(next, n.stepPings())
+	next = deadline.Earliest(next, n.inspector.Step(now))
 	next = deadline.Earliest(next, n.collectPeers())
 	next = deadline.Earliest(next, n.conns.Tick(now))
 	if n.path.CollectDatagrams() {
@@ -310,7 +318,7 @@ func (n *Node) onWorkerEvent(ev datapath.Event) {
 			n.Stats.RxDrops[stats.DropMalformed].Add(1)
 		}
 	case datapath.Echo:
-		n.onEcho(ev)
+		n.inspector.Echo(n.now, ev)
 	case datapath.MembershipChanged:
 		if n.MembershipChanged != nil {
 			n.MembershipChanged()

@@ -9,6 +9,7 @@ import (
 	"ipoibd/cm"
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
+	"ipoibd/internal/node/datagram"
 	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/status"
@@ -34,7 +35,8 @@ type peer struct {
 	neighbour.Neighbour
 	addrs      []netip.Addr // whose hop names it
 	hadAddress bool
-	way        way
+	way        datagram.Way
+	finding    bool      // its path
 	forgetAt   time.Time // zero while it has a live address
 }
 

@@ -112,7 +112,7 @@ func TestAllowCoversDatagramsWithoutAGRH(t *testing.T) {
 	a.Reconfigure(r.fabric.Now(), cfg)
 	for m, want := range map[*member]bool{allowed: true, barred: false} {
 		h := m.hops[a.addr]
-		m.path.SetHop(a.addr, h.peer.datapath, h.peer.way.to)
+		m.path.SetHop(a.addr, h.peer.datapath, h.peer.way.To)
 		if got := m.reaches(a, a.addr, 100); got != want {
 			t.Errorf("from %v: delivered %t", m.addr, got)
 		}
@@ -213,13 +213,13 @@ func TestForgettingAPeerSparesTheHeirOfItsLID(t *testing.T) {
 	gid := heir.Link.GID
 	gid[8]++
 	for _, p := range []*peer{a.learn(gid, heir.Link.QPN), heir} {
-		if err := a.usePath(p, heir.way.path); err != nil {
+		if err := a.usePath(p, heir.way.Path); err != nil {
 			t.Fatal(err)
 		}
 	}
 	r.run(2 * orphanGrace)
 	h := b.hops[a.addr]
-	b.path.SetHop(a.addr, h.peer.datapath, h.peer.way.to)
+	b.path.SetHop(a.addr, h.peer.datapath, h.peer.way.To)
 	if !b.reaches(a, a.addr, 100) {
 		t.Error("its datagrams are no longer allowed")
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/node/inspect"
 	"ipoibd/internal/report/status"
 )
 
@@ -69,7 +70,7 @@ func TestEveryWaitingPingEndsOnce(t *testing.T) {
 	r := newRig(t)
 	a := r.roce(withPeers(2, 3))
 	var causes []string
-	for i := range maxPings + 1 {
+	for i := range inspect.MaxPings + 1 {
 		a.Ping(r.fabric.Now(), overlay(2+byte(i%2)).String(), 8, time.Minute, func(_ status.Echo, err error) {
 			causes = append(causes, err.Error())
 		})
@@ -78,7 +79,7 @@ func TestEveryWaitingPingEndsOnce(t *testing.T) {
 	r.run(time.Second)
 	a.Close()
 	all := strings.Join(causes, "\n")
-	for cause, n := range map[string]int{"already waiting": 1, "removed": maxPings / 2, "closed": maxPings / 2} {
+	for cause, n := range map[string]int{"already waiting": 1, "removed": inspect.MaxPings / 2, "closed": inspect.MaxPings / 2} {
 		if got := strings.Count(all, cause); got != n {
 			t.Errorf("%d pings ended with %q, not %d", got, cause, n)
 		}

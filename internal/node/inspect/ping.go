@@ -1,4 +1,4 @@
-package node
+package inspect
 
 import (
 	"errors"
@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/cm"
 	"ipoibd/datapath"
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/report/stats"
@@ -15,13 +14,13 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// maxPings bounds the probes that wait for an answer.
-const maxPings = 64
+// MaxPings bounds the probes that wait for an answer.
+const MaxPings = 64
 
 // ping is one probe of the RDMA path to a peer, which bypasses the TUN device.
 type ping struct {
 	addr     netip.Addr // invalid if the peer was named otherwise
-	peer     *peer      // nil while addr is being resolved
+	peer     Peer       // as of the latest step; zero while addr is being resolved
 	size     int
 	timeout  time.Duration
 	deadline time.Time
@@ -32,7 +31,13 @@ type ping struct {
 	sentAt   time.Time
 }
 
+func (p *ping) hasPeer() bool { return p.peer.ID != 0 }
+
 func (p *ping) fail(cause error) { p.finish(status.Echo{}, cause) }
+
+func (p *ping) answered(now time.Time, via string, bytes int) {
+	p.finish(status.Echo{Peer: p.peer.Name, Via: via, Bytes: bytes, RTTSeconds: now.Sub(p.sentAt).Seconds()}, nil)
+}
 
 func (p *ping) finish(echo status.Echo, err error) {
 	if done := p.done; done != nil {
@@ -42,58 +47,46 @@ func (p *ping) finish(echo status.Echo, err error) {
 }
 
 // Ping probes a peer, named by an overlay address, an underlay address or as status names it.
-// done is called once, from Ping, Step or Close.
-func (n *Node) Ping(now time.Time, name string, size int, timeout time.Duration, done func(status.Echo, error)) {
-	n.now = now
+// done is called once, on the node's goroutine.
+func (in *Inspector) Ping(now time.Time, name string, size int, timeout time.Duration, done func(status.Echo, error)) {
 	p := &ping{size: max(size, wire.MinEchoSize), timeout: timeout, deadline: now.Add(timeout), done: done}
-	p.peer, p.addr = n.findPeer(name)
+	p.peer, p.addr = in.findPeer(name)
 	switch {
-	case len(n.pings) == maxPings:
-		p.fail(fmt.Errorf("%d probes are already waiting: try again when they have ended", maxPings))
-	case p.peer == nil && (!p.addr.IsValid() || p.addr.IsMulticast() || n.neighbours == nil):
+	case len(in.pings) == MaxPings:
+		p.fail(fmt.Errorf("%d probes are already waiting: try again when they have ended", MaxPings))
+	case !p.hasPeer() && (!p.addr.IsValid() || p.addr.IsMulticast() || in.node.Neighbours == nil):
 		p.fail(fmt.Errorf("no peer is known as %q: ipoibd status lists them", name))
 	default:
-		n.pings = append(n.pings, p)
-		if p.peer == nil {
-			n.neighbours.Resolve(now, p.addr, netip.Addr{})
+		in.pings = append(in.pings, p)
+		if !p.hasPeer() {
+			in.node.Neighbours.Resolve(now, p.addr, netip.Addr{})
 		}
 	}
 }
 
 // findPeer returns the peer with a name, or else the address to resolve.
-func (n *Node) findPeer(name string) (*peer, netip.Addr) {
-	for _, p := range slices.Concat(n.peers.static, n.peers.learned) {
-		if p.name == name {
+func (in *Inspector) findPeer(name string) (Peer, netip.Addr) {
+	for _, p := range in.node.Peers.All() {
+		if p.Name == name {
 			return p, netip.Addr{}
 		}
 	}
 	addr, err := netip.ParseAddr(name)
 	if err != nil {
-		return nil, netip.Addr{}
+		return Peer{}, netip.Addr{}
 	}
 	addr = addr.WithZone("").Unmap()
-	if entries := n.peers.byHost[addr]; entries != nil {
-		return entries[0], netip.Addr{}
+	if p, found := in.node.Peers.Configured(addr); found {
+		return p, netip.Addr{}
 	}
-	if p, found := n.routes.Static.Lookup(addr); found {
-		return n.peers.byID[cm.PeerID(p.Tag)], netip.Addr{}
-	}
-	return nil, addr
+	return Peer{}, addr
 }
 
-func (n *Node) stepPings() (next time.Time) {
-	n.pings = slices.DeleteFunc(n.pings, func(p *ping) bool {
-		if h := n.hops[p.addr]; p.sentAt.IsZero() && h != nil && !h.lost && h.peer.way.to != nil {
-			p.peer = h.peer
-		}
-		switch {
-		case p.done == nil:
-		case p.peer != nil && n.peers.byID[p.peer.id] == nil:
-			p.fail(errors.New("the peer was removed"))
-		case !n.now.Before(p.deadline):
-			p.fail(n.explainSilence(p))
-		case p.peer != nil && p.sentAt.IsZero():
-			n.sendPing(p)
+// Step moves the pings on, and returns when the next one times out.
+func (in *Inspector) Step(now time.Time) (next time.Time) {
+	in.pings = slices.DeleteFunc(in.pings, func(p *ping) bool {
+		if p.done != nil {
+			in.stepPing(now, p)
 		}
 		if p.done != nil {
 			next = deadline.Earliest(next, p.deadline)
@@ -103,42 +96,58 @@ func (n *Node) stepPings() (next time.Time) {
 	return next
 }
 
-// sendPing sends an echo once there is a connection, whose terms say whether the peer has one.
-func (n *Node) sendPing(p *ping) {
-	info, connects := n.conns.Peer(p.peer.id), n.connects(p.peer)
-	switch {
-	case connects && info.Outbound == 0:
-		if !p.demanded {
-			p.demanded = true
-			n.conns.Demand(n.now, p.peer.id, 0)
-		}
-	case connects && info.Terms.Features.Has(wire.FeatureProbe):
-		if p.size > info.Terms.MTU {
-			p.fail(fmt.Errorf("%d bytes exceed the MTU of %d agreed with %s: lower --size", p.size, info.Terms.MTU, p.peer.name))
+func (in *Inspector) stepPing(now time.Time, p *ping) {
+	if owner, found := in.node.Peers.Neighbour(p.addr); found && p.sentAt.IsZero() {
+		p.peer = owner
+	} else if p.hasPeer() {
+		if p.peer, found = in.node.Peers.ByID(p.peer.ID); !found {
+			p.fail(errors.New("the peer was removed"))
 			return
 		}
-		n.lastEcho++
-		p.echo, p.sentAt = n.lastEcho, n.now
-		n.path.SendFrame(p.peer.datapath, wire.EchoFrame(wire.KindEchoRequest, p.echo, p.size))
-	case len(p.peer.addrs) > 0:
-		if !p.addr.IsValid() {
-			p.addr = p.peer.addrs[0]
-		}
-		p.sentAt = n.now
-		n.neighbours.Revalidate(n.now, p.addr)
-	default:
-		p.fail(fmt.Errorf("%s does not run ipoibd, and has no known address to ask for", p.peer.name))
+	}
+	switch {
+	case !now.Before(p.deadline):
+		p.fail(in.explainSilence(p))
+	case p.hasPeer() && p.sentAt.IsZero():
+		in.send(now, p)
 	}
 }
 
-func (n *Node) explainSilence(p *ping) error {
-	if p.peer == nil {
+// send sends an echo once there is a connection, whose terms say whether the peer has one.
+func (in *Inspector) send(now time.Time, p *ping) {
+	switch info := in.node.Conns.Peer(p.peer.ID); {
+	case p.peer.Connects && info.Outbound == 0:
+		if !p.demanded {
+			p.demanded = true
+			in.node.Conns.Demand(now, p.peer.ID, 0)
+		}
+	case p.peer.Connects && info.Terms.Features.Has(wire.FeatureProbe):
+		if p.size > info.Terms.MTU {
+			p.fail(fmt.Errorf("%d bytes exceed the MTU of %d agreed with %s: lower --size", p.size, info.Terms.MTU, p.peer.Name))
+			return
+		}
+		in.lastEcho++
+		p.echo, p.sentAt = in.lastEcho, now
+		in.node.Path.SendFrame(p.peer.Datapath, wire.EchoFrame(wire.KindEchoRequest, p.echo, p.size))
+	case len(p.peer.Addrs) > 0:
+		if !p.addr.IsValid() {
+			p.addr = p.peer.Addrs[0]
+		}
+		p.sentAt = now
+		in.node.Neighbours.Revalidate(now, p.addr)
+	default:
+		p.fail(fmt.Errorf("%s does not run ipoibd, and has no known address to ask for", p.peer.Name))
+	}
+}
+
+func (in *Inspector) explainSilence(p *ping) error {
+	if !p.hasPeer() {
 		return fmt.Errorf("nobody on the link answered for %v within %v", p.addr, p.timeout)
 	}
-	silence := fmt.Errorf("no answer from %s within %v", p.peer.name, p.timeout)
-	info := n.conns.Peer(p.peer.id)
+	silence := fmt.Errorf("no answer from %s within %v", p.peer.Name, p.timeout)
+	info := in.node.Conns.Peer(p.peer.ID)
 	switch {
-	case p.echo != 0 && p.size > n.Binding.Attr.MTU.Bytes()/2:
+	case p.echo != 0 && p.size > in.node.Binding.Attr.MTU.Bytes()/2:
 		return fmt.Errorf("%w: if a small --size gets one, the fabric drops full-sized packets, so compare the underlay MTUs", silence)
 	case p.echo != 0 && info.State == status.PeerUp:
 		return fmt.Errorf("%w: it is connected, so it may be frozen or unable to connect back", silence)
@@ -148,35 +157,42 @@ func (n *Node) explainSilence(p *ping) error {
 	return silence
 }
 
-func (n *Node) onEcho(ev datapath.Event) {
+// Echo takes a worker's Echo event: it answers a peer's ping, or ends one of ours.
+func (in *Inspector) Echo(now time.Time, ev datapath.Event) {
 	if ev.EchoKind == wire.KindEchoRequest {
-		n.path.SendFrame(ev.Peer, wire.EchoFrame(wire.KindEchoReply, ev.EchoID, ev.EchoSize))
+		in.node.Path.SendFrame(ev.Peer, wire.EchoFrame(wire.KindEchoReply, ev.EchoID, ev.EchoSize))
 		return
 	}
-	i := slices.IndexFunc(n.pings, func(p *ping) bool { return p.echo != 0 && p.echo == ev.EchoID })
+	i := slices.IndexFunc(in.pings, func(p *ping) bool { return p.echo != 0 && p.echo == ev.EchoID })
 	if i < 0 {
-		n.Stats.RxDrops[stats.DropStale].Add(1)
+		in.node.Stats.RxDrops[stats.DropStale].Add(1)
 		return
 	}
-	n.answerPing(n.pings[i], "rc", ev.EchoSize)
+	in.pings[i].answered(now, "rc", ev.EchoSize)
 }
 
-func (n *Node) onNeighbourAnswer(addr netip.Addr) {
-	for _, p := range n.pings {
+// NeighbourAnswered ends the probes by ARP or ND of an address.
+func (in *Inspector) NeighbourAnswered(now time.Time, addr netip.Addr) {
+	for _, p := range in.pings {
 		if p.addr == addr && p.echo == 0 && !p.sentAt.IsZero() {
-			n.answerPing(p, "ud", 0)
+			p.answered(now, "ud", 0)
 		}
 	}
 }
 
-func (n *Node) answerPing(p *ping, via string, bytes int) {
-	p.finish(status.Echo{Peer: p.peer.name, Via: via, Bytes: bytes, RTTSeconds: n.now.Sub(p.sentAt).Seconds()}, nil)
-}
-
-func (n *Node) failPings(addr netip.Addr, cause error) {
-	for _, p := range n.pings {
+// NeighbourFailed ends the pings of an address that nobody answers for.
+func (in *Inspector) NeighbourFailed(addr netip.Addr) {
+	for _, p := range in.pings {
 		if p.addr == addr {
-			p.fail(cause)
+			p.fail(fmt.Errorf("nobody on the link answers for %v", addr))
 		}
 	}
+}
+
+// Close ends every ping.
+func (in *Inspector) Close() {
+	for _, p := range in.pings {
+		p.fail(errors.New("the RDMA port was closed"))
+	}
+	in.pings = nil
 }

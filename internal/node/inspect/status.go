@@ -1,9 +1,7 @@
-package node
+package inspect
 
 import (
-	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
 	"ipoibd/datapath"
@@ -14,14 +12,15 @@ import (
 
 // Status describes the link, with its peers if asked, and says what is wrong with it.
 // A peer that is down is no fault of this node's.
-func (n *Node) Status(now time.Time, peers bool) (link status.Link, problems []string) {
-	plan := n.path.Plan()
-	posted, inUse := n.path.Usage()
+func (in *Inspector) Status(now time.Time, peers bool) (link status.Link, problems []string) {
+	n := &in.node
+	plan := n.Path.Plan()
+	posted, inUse := n.Path.Usage()
 	link = status.Link{
 		Device: n.Device.Attr().Name, Port: n.Binding.Port, LinkLayer: "roce",
-		GID: n.Binding.GID.GID.String(), QPN: uint32(n.path.QPN()),
-		ReceiveMode: receiveMode(plan), Workers: len(n.Queues), Discovery: n.neighbours != nil,
-		Connections: n.conns.Connections(),
+		GID: n.Binding.GID.GID.String(), QPN: uint32(n.Path.QPN()),
+		ReceiveMode: ReceiveMode(plan), Workers: len(n.Path.Workers()), Discovery: n.Neighbours != nil,
+		Connections: n.Conns.Connections(),
 		Buffers: status.Buffers{
 			LockedBytes:  plan.Bytes,
 			ReceiveTotal: plan.ReceiveTotal(), ReceivePosted: posted,
@@ -32,62 +31,40 @@ func (n *Node) Status(now time.Time, peers bool) (link status.Link, problems []s
 	if n.Binding.Attr.InfiniBand {
 		link.LinkLayer = "infiniband"
 	}
-	if n.neighbours != nil {
-		link.Neighbours = n.neighbours.Len()
-		link.Groups, problems = n.groupStatus()
-		if to := n.groups.broadcast().way.to; to != nil {
-			link.DatagramMTU = to.MTU()
-		}
+	if link.Discovery {
+		link.Neighbours, link.DatagramMTU = n.Neighbours.Len(), n.Groups.MTU()
+		link.Groups, problems = n.Groups.Status()
 	}
 	if peers {
-		for _, p := range slices.Concat(n.peers.static, n.peers.learned) {
-			link.Peers = append(link.Peers, n.peerStatus(now, p))
+		for _, p := range n.Peers.All() {
+			link.Peers = append(link.Peers, in.peerStatus(now, p))
 		}
 	}
 	return link, problems
 }
 
-func receiveMode(plan datapath.Plan) string {
+// ReceiveMode names a plan's kind of receive queue, for status and the log.
+func ReceiveMode(plan datapath.Plan) string {
 	if plan.SRQ {
 		return "srq"
 	}
 	return "rings"
 }
 
-func (n *Node) groupStatus() (groups []status.Group, problems []string) {
-	for _, g := range n.groups.all {
-		s := status.Group{MGID: g.mgid.String(), State: "joining", SendOnly: !g.receive}
-		switch {
-		case g.err != nil:
-			s.State, s.Error = "failed", g.err.Error()
-			if g.receive && problems == nil {
-				problems = append(problems, fmt.Sprintf("multicast group %v could not be joined: %v", g.mgid, g.err))
-			}
-		case g.joined:
-			s.State = "joined"
-		}
-		groups = append(groups, s)
-	}
-	if problems == nil && n.groups.broadcast().way.to == nil {
-		problems = append(problems, "the broadcast group is not joined yet: on InfiniBand, check the subnet manager")
-	}
-	return groups, problems
-}
-
-func (n *Node) peerStatus(now time.Time, p *peer) status.Peer {
-	info := n.conns.Peer(p.id)
+func (in *Inspector) peerStatus(now time.Time, p Peer) status.Peer {
+	info := in.node.Conns.Peer(p.ID)
 	s := status.Peer{
-		Name: p.name, Static: p.isStatic(), Prefixes: append([]netip.Prefix{}, p.prefixes...),
+		Name: p.Name, Static: p.Static, Prefixes: append([]netip.Prefix{}, p.Prefixes...),
 		State: info.State, Transport: "rc", MTU: info.Terms.MTU, Extensions: []string{},
 		AgeSeconds: now.Sub(info.Since).Seconds(), Outbound: info.Outbound, Inbound: info.Inbound,
-		Sent: traffic(&p.datapath.Flow.Sent), Received: traffic(&p.datapath.Flow.Received),
+		Sent: traffic(&p.Datapath.Flow.Sent), Received: traffic(&p.Datapath.Flow.Received),
 	}
-	for _, addr := range p.addrs {
+	for _, addr := range p.Addrs {
 		s.Prefixes = append(s.Prefixes, netip.PrefixFrom(addr, addr.BitLen()))
 	}
-	if p.way.to != nil && !n.connects(p) {
-		s.Transport, s.MTU = "ud", p.way.to.MTU()
-		if s.State == status.PeerIdle && len(p.addrs) > 0 {
+	if p.Datagrams != nil && !p.Connects {
+		s.Transport, s.MTU = "ud", p.Datagrams.MTU()
+		if s.State == status.PeerIdle && len(p.Addrs) > 0 {
 			s.State = status.PeerUp // datagrams need no more than its answer to ARP
 		}
 	}

@@ -1,0 +1,163 @@
+// Package link is one network interface and the RDMA port beneath it. It repairs the interface
+// when the host damages it, and opens the port again after a fault.
+//
+// The interface lasts as long as the Link. A node lasts for one opening of the port, and is made
+// anew whenever the port or the interface is lost. One goroutine calls every method.
+package link
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/deadline"
+	"ipoibd/internal/rdma/hca"
+	"ipoibd/internal/report/stats"
+	"ipoibd/internal/report/status"
+	"ipoibd/tun"
+)
+
+// Supervisor is the service manager, which shows our state and keeps the interface across a restart.
+type Supervisor interface {
+	Status(text string)
+	Store(anchor int)
+	Forget()
+}
+
+// Options is what a Link is built from.
+type Options struct {
+	Config     config.Config
+	Device     *tun.Device // stays the caller's to close
+	Open       Opener
+	LockLimit  func() int // bytes that may be locked; zero: no limit
+	Supervisor Supervisor
+	Stats      *stats.Set
+	Log        *slog.Logger
+}
+
+// Link joins an interface to a port.
+type Link struct {
+	config     config.Config
+	supervisor Supervisor
+	stats      *stats.Set
+	log        *slog.Logger
+	wake       bell
+	iface      interfaceState
+	fabric     fabricState
+}
+
+// New returns a Link that has touched nothing yet.
+func New(o Options) *Link {
+	return &Link{
+		config: o.Config, supervisor: o.Supervisor, stats: o.Stats, log: o.Log, wake: make(bell, 1),
+		iface: newInterfaceState(o.Device, o.Config), fabric: newFabricState(o.Open, o.LockLimit),
+	}
+}
+
+// Start tries the port before it touches the interface, which may be a previous run's.
+// A port that may yet come up is no error. Close the Link in any case.
+func (l *Link) Start(now time.Time) error {
+	portErr := l.openNode(now)
+	if portErr != nil && !errors.Is(portErr, hca.ErrDown) && (!l.config.WaitDevice || !errors.Is(portErr, hca.ErrAbsent)) {
+		return portErr
+	}
+	// With the carrier on first, the interface can send as soon as it is up.
+	l.setCarrier(portErr == nil)
+	if err := l.iface.device.Apply(l.iface.settings); err != nil {
+		return err
+	}
+	l.observe(time.Now())
+	if portErr != nil {
+		l.awaitPort(now, portErr)
+	} else {
+		l.startNode(time.Now())
+	}
+	return nil
+}
+
+// Woken is ready when the Link wants a Step.
+func (l *Link) Woken() <-chan struct{} { return l.wake }
+
+// InterfaceChanged is to be called for each of the device's Changes.
+func (l *Link) InterfaceChanged(now time.Time) { l.iface.observation.request(now) }
+
+// Step does all that is due, and returns when it next has work without being woken.
+func (l *Link) Step() (next time.Time) {
+	l.tendInterface(time.Now())
+	next = l.tendFabric(time.Now())
+	return deadline.Earliest(next, l.iface.deadline())
+}
+
+// Check is to be called every few seconds. It reports whether the workers, if there are any,
+// have moved since the previous call.
+func (l *Link) Check(now time.Time) (moved bool) {
+	l.iface.groups.request(now) // some joins are never announced by IGMP or MLD
+	return l.fabric.node == nil || l.fabric.node.WorkersMoved()
+}
+
+// Reconfigure applies the settings that need no restart. If it fails, nothing has changed.
+func (l *Link) Reconfigure(now time.Time, cfg config.Config) error {
+	settings := settingsOf(cfg)
+	if err := l.iface.device.Apply(settings); err != nil {
+		return err
+	}
+	l.config, l.iface.settings = cfg, settings
+	if l.fabric.node != nil {
+		l.fabric.node.Reconfigure(now, cfg)
+	}
+	l.observe(time.Now())
+	return nil
+}
+
+// Status fills in the part of the status that is about the interface and the port.
+func (l *Link) Status(now time.Time, withPeers bool) status.Status {
+	s := status.Status{
+		Problems:  l.interfaceProblems(),
+		Interface: l.config.Interface,
+		Netns:     l.config.Netns,
+		Addresses: l.iface.observed.Addresses,
+		MTU:       l.iface.observed.MTU,
+		CM:        string(l.config.CM),
+	}
+	if l.fabric.node != nil {
+		link, problems := l.fabric.node.Status(now, withPeers)
+		s.Link, s.Problems = link, append(s.Problems, problems...)
+	} else if !l.iface.gone {
+		s.Problems = append(s.Problems, "waiting to open the RDMA port: "+l.fabric.problem.Error())
+	}
+	return s
+}
+
+// Ping probes a peer, and calls done once.
+func (l *Link) Ping(now time.Time, peer string, size int, timeout time.Duration, done func(status.Echo, error)) {
+	if l.fabric.node == nil {
+		done(status.Echo{}, fmt.Errorf("the RDMA port is not open: %w", l.fabric.problem))
+		return
+	}
+	l.fabric.node.Ping(now, peer, size, timeout, done)
+}
+
+// Drain disconnects in good order, and returns when that is done or at giveUp.
+func (l *Link) Drain(giveUp time.Time) {
+	n := l.fabric.node
+	if n == nil {
+		return
+	}
+	n.Shutdown(time.Now())
+	for time.Now().Before(giveUp) {
+		next, err := n.Step(time.Now())
+		if err != nil || n.Done() {
+			return
+		}
+		select {
+		case <-l.wake:
+		case <-time.After(time.Until(deadline.Earliest(next, giveUp))):
+		}
+	}
+	l.log.Info("some peers did not answer the disconnect in time")
+}
+
+// Close closes the node and the port, and leaves the interface as it is.
+func (l *Link) Close() { l.closeNode() }

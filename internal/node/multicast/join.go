@@ -1,0 +1,110 @@
+package multicast
+
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/deadline"
+	"ipoibd/internal/rdma/subnet"
+	"ipoibd/internal/report/stats"
+	"ipoibd/verbs"
+)
+
+// Rejoin asks for every group again, after subnet.Service's Reset. The old ways serve meanwhile.
+func (t *Table) Rejoin() {
+	for _, g := range t.all {
+		g.joined, g.asking = false, false
+	}
+	t.unsettled = true
+}
+
+// Step asks for the joins that are due, and returns when the next will be.
+func (t *Table) Step(now time.Time) time.Time {
+	if !t.unsettled && !deadline.Due(t.due, now) {
+		return t.due
+	}
+	t.unsettled, t.due = false, time.Time{}
+	for _, g := range slices.Clone(t.all) {
+		if deadline.Due(g.due, now) {
+			if !g.receive {
+				t.leave(now, g)
+				continue
+			}
+			g.joined, g.due = false, time.Time{}
+		}
+		t.due = deadline.Earliest(t.due, g.due)
+		// The other groups take their parameters from the broadcast group.
+		b := t.broadcast()
+		if !g.joined && !g.asking && (g == b || b.joined && b.err == nil) {
+			g.asking = true
+			t.cfg.Subnet.Join(now, g.mgid, !g.receive)
+		}
+	}
+	return t.due
+}
+
+// Answered takes the answer to a join.
+func (t *Table) Answered(now time.Time, ev subnet.Event) {
+	g := t.byMGID[ev.GID]
+	if g == nil {
+		return
+	}
+	g.joined, g.asking, t.unsettled = true, false, true
+	err := ev.Err
+	if err == nil {
+		err = t.use(g, ev)
+	}
+	switch {
+	case err != nil:
+		t.failed(now, g, err)
+	case g.receive:
+		g.due = time.Time{}
+	default:
+		g.due = now.Add(SendOnlyLifetime)
+	}
+	if g.err != nil && err == nil {
+		t.cfg.Log.Info("joined a multicast group after all", "group", g.mgid)
+	}
+	if g.err = err; err == nil && g == t.broadcast() {
+		t.cfg.Heard()
+	}
+}
+
+func (t *Table) use(g *group, ev subnet.Event) error {
+	if g == t.broadcast() {
+		if err := t.cfg.LinkUp(ev); err != nil {
+			return err
+		}
+	}
+	lid := ev.Path.Vector.DLID
+	if lid != g.way.Path.Vector.DLID {
+		t.detach(g)
+	}
+	err := t.cfg.Datagrams.Open(&g.way, ev.Path, verbs.MulticastQPN, func() {
+		for _, addr := range g.addrs {
+			t.cfg.Path.SetHop(addr, nil, g.way.To)
+		}
+	})
+	if err == nil && g.receive && !g.attached {
+		err = t.cfg.Path.Attach(g.mgid, lid)
+		g.attached = err == nil
+	}
+	return err
+}
+
+func (t *Table) failed(now time.Time, g *group, cause error) {
+	t.cfg.Stats.Count(stats.EventJoinFailed)
+	if g.err == nil {
+		t.cfg.Log.Warn("could not join a multicast group", "group", g.mgid, "cause", cause)
+	}
+	g.due = now.Add(RejoinPeriod)
+	t.shut(g)
+	if g != t.broadcast() {
+		return
+	}
+	for _, other := range t.all {
+		if !other.way.IsOpen() {
+			t.shut(other)
+		}
+	}
+}
