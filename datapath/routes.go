@@ -2,7 +2,8 @@ package datapath
 
 import (
 	"net/netip"
-	"slices"
+
+	"github.com/gaissmai/bart"
 
 	"ipoibd/verbs"
 )
@@ -47,41 +48,19 @@ func (r *Routes) Allows(port verbs.GID) bool {
 
 func isGroup(addr netip.Addr) bool { return addr.IsMulticast() || addr == Broadcast }
 
-// PrefixTable finds the longest prefix that holds an address, with one hash look-up for each
-// length in use. A nil table is empty.
+// PrefixTable finds the longest prefix that holds an address, without allocating. An IPv4-mapped
+// address counts as IPv6. The zero table and a nil one are empty.
 type PrefixTable[V any] struct {
-	values  map[netip.Prefix]V
-	lengths [2][]int // of IPv4 and of IPv6 prefixes, ascending
+	trie bart.Table[V]
 }
 
-func family(addr netip.Addr) int {
-	if addr.Is4() {
-		return 0
-	}
-	return 1
-}
-
-// Insert adds a prefix, or replaces its value.
-func (t *PrefixTable[V]) Insert(prefix netip.Prefix, value V) {
-	if t.values == nil {
-		t.values = map[netip.Prefix]V{}
-	}
-	t.values[prefix.Masked()] = value
-	lengths := &t.lengths[family(prefix.Addr())]
-	if i, found := slices.BinarySearch(*lengths, prefix.Bits()); !found {
-		*lengths = slices.Insert(*lengths, i, prefix.Bits())
-	}
-}
+// Insert adds a prefix, or replaces its value. It ignores one that is not valid.
+func (t *PrefixTable[V]) Insert(prefix netip.Prefix, value V) { t.trie.Insert(prefix, value) }
 
 // Lookup returns the value of the longest prefix that holds addr.
 func (t *PrefixTable[V]) Lookup(addr netip.Addr) (value V, found bool) {
 	if t == nil {
 		return value, false
 	}
-	lengths := t.lengths[family(addr)]
-	for i := len(lengths) - 1; i >= 0 && !found; i-- {
-		prefix, _ := addr.Prefix(lengths[i]) // the length fits the family
-		value, found = t.values[prefix]
-	}
-	return value, found
+	return t.trie.Lookup(addr)
 }

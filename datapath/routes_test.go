@@ -39,3 +39,31 @@ func TestPrefixTableAgainstAList(t *testing.T) {
 		}
 	}
 }
+
+func TestPrefixTableOnOddAddresses(t *testing.T) {
+	table := &PrefixTable[string]{}
+	for _, prefix := range []string{"0.0.0.0/0", "::/0", "198.51.100.0/24", "::ffff:203.0.113.0/120", "fe80::1/128"} {
+		table.Insert(netip.MustParsePrefix(prefix), prefix)
+	}
+	parse := netip.MustParseAddr
+	for addr, want := range map[netip.Addr]string{
+		{}:                           "",
+		parse("198.51.100.1"):        "198.51.100.0/24",
+		parse("::ffff:198.51.100.1"): "::/0",
+		parse("203.0.113.1"):         "0.0.0.0/0",
+		parse("::ffff:203.0.113.1"):  "::ffff:203.0.113.0/120",
+		parse("fe80::1%eth0"):        "fe80::1/128",
+	} {
+		if got, found := table.Lookup(addr); got != want || found != (want != "") {
+			t.Errorf("%v is in %q (%t), not %q", addr, got, found, want)
+		}
+		for _, empty := range []*PrefixTable[string]{nil, {}} {
+			if _, found := empty.Lookup(addr); found {
+				t.Errorf("an empty table holds %v", addr)
+			}
+		}
+		if n := testing.AllocsPerRun(100, func() { table.Lookup(addr) }); n != 0 {
+			t.Errorf("%v allocations to look up %v", n, addr)
+		}
+	}
+}
