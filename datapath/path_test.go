@@ -1,8 +1,12 @@
 package datapath
 
 import (
+	"context"
 	"errors"
+	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -106,6 +110,56 @@ func TestRunningWorkersMissNoWakeUp(t *testing.T) {
 				t.Fatalf("packet %d never arrived", i)
 			}
 		}
+	})
+}
+
+// Under the race detector, this shows that the halves share no more than they say.
+func TestEachHalfRunsWithoutTheOther(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode func(*Config)) {
+		r := newRig(t, fake.NewImmediate())
+		a, b := r.add(fake.Hardware, mode), r.add(fake.Hardware, mode)
+		there, back := a.connect(b, extended, addrB), b.connect(a, extended, addrA)
+		ctx, stop := context.WithTimeout(t.Context(), 20*time.Second)
+		var halves sync.WaitGroup
+		defer halves.Wait()
+		defer stop()
+		var written atomic.Int32
+		for _, e := range r.ends {
+			e.queue.OnWrite = func([]byte) error { written.Add(1); return nil }
+			for _, turn := range []func(time.Time){
+				func(now time.Time) { e.worker.receiver.turn(now) },
+				func(now time.Time) { e.worker.sender.turn(now, true) },
+			} {
+				halves.Go(func() {
+					for ; ctx.Err() == nil; runtime.Gosched() {
+						turn(time.Now())
+					}
+				})
+			}
+		}
+		await := func(what string, done func() bool) {
+			for ; !done(); runtime.Gosched() {
+				if ctx.Err() != nil {
+					t.Fatalf("waited in vain for %s", what)
+				}
+			}
+		}
+
+		for round := range int32(icmpBurst / 2) {
+			a.SetRoutes(&Routes{})
+			a.queue.Send(udp(addrA, addrB, 100))
+			b.queue.Send(udp(addrB, addrA, 100))
+			a.queue.Send(udp(addrA6, addrB6, 100)) // which has no peer
+			await("two packets and an ICMP error", func() bool { return written.Load() == 3*(round+1) })
+		}
+		for _, c := range []*Conn{there.out, back.in, there.in, back.out} {
+			c.Drain()
+		}
+		await("the connections to go", func() bool {
+			a.Events()
+			b.Events()
+			return len(a.byQPN)+len(b.byQPN) == 0
+		})
 	})
 }
 
