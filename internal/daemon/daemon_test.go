@@ -132,12 +132,12 @@ func TestLossOfThePortIsOutlasted(t *testing.T) {
 	}
 }
 
-// loseHome starts a daemon beside a second adapter, and takes the first away.
+// loseHome starts a daemon beside a second adapter with the same address, and takes the first away.
 func loseHome(t *testing.T, listen string) *rig {
 	t.Helper()
 	fabric := newFabric(t)
 	r := newRig(t, fabric, 1)
-	r.spare, r.file.Listen = fabric.AddAdapter(fake.AdapterConfig{}), netip.MustParseAddrPort(listen)
+	r.spare, r.file.Listen = fabric.AddAdapter(fake.AdapterConfig{Addr: netip.MustParseAddr("192.0.2.1")}), netip.MustParseAddrPort(listen)
 	r.start().absent.Store(true)
 	r.adapter.Fatal()
 	return r

@@ -126,8 +126,11 @@ func (r *rig) openPort(cfg config.Config, counters *stats.Set, _ func()) (*link.
 		p.Owned = append(p.Owned, p.Subnet)
 	}
 	p.Listen = func(verbs.QPN) (signalling.Signaller, error) {
-		signaller := adapter.OpenRDMACM(cfg.Listen.Port(), counters)
-		p.FDs = append(p.FDs, signaller.Port().FD())
+		signaller, err := adapter.OpenRDMACM(cfg, counters)
+		if err != nil {
+			return nil, err
+		}
+		p.FDs = append(p.FDs, signaller.FDs()...)
 		return signaller, nil
 	}
 	return p, nil

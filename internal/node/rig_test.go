@@ -133,7 +133,8 @@ func (m *member) open(cfg config.Config) {
 		Stats: counters, Log: slog.New(slog.NewTextHandler(&m.log, nil)), Rand: fabric.Rand(), Wake: func() {},
 		Signaller: func(qpn verbs.QPN) (signalling.Signaller, error) {
 			if cfg.CM == config.RDMACM {
-				return m.adapter.Watch(m.adapter.OpenRDMACM(cfg.Listen.Port(), counters)), nil
+				signaller, err := m.adapter.OpenRDMACM(cfg, counters)
+				return m.adapter.Watch(signaller), err
 			}
 			port := m.adapter.OpenMAD()
 			return m.adapter.Watch(nativeCM{port: port, CM: ibcm.New(ibcm.Config{

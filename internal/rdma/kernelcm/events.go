@@ -38,7 +38,7 @@ func (s *Signaller) Poll(now time.Time, admit bool) (signalling.Event, bool, err
 }
 
 // read returns a channel's next event, unless that ends the signaller.
-func (s *Signaller) read(channel *rdmacm.Channel) (rdmacm.Event, bool) {
+func (s *Signaller) read(channel Channel) (Event, bool) {
 	raw, ok, err := channel.Next()
 	switch {
 	case !ok:
@@ -50,11 +50,11 @@ func (s *Signaller) read(channel *rdmacm.Channel) (rdmacm.Event, bool) {
 	default:
 		s.err = fmt.Errorf("the network interface of RDMA device %s failed over to another port", s.device)
 	}
-	return rdmacm.Event{}, false
+	return Event{}, false
 }
 
 // elsewhere returns an error if id is bound to a port other than ours.
-func (s *Signaller) elsewhere(id *rdmacm.ID) error {
+func (s *Signaller) elsewhere(id ID) error {
 	if name, port := id.Device(); name != "" && (name != s.device || port != s.port) {
 		return fmt.Errorf("the route to the peer leaves through %s:%d, not %s:%d: correct the route, --listen or --device", name, port, s.device, s.port)
 	}
@@ -62,7 +62,7 @@ func (s *Signaller) elsewhere(id *rdmacm.ID) error {
 }
 
 // translate follows a connection's phase, and returns the event if the caller needs to hear of it.
-func (s *Signaller) translate(c *connection, raw rdmacm.Event) (signalling.Event, bool) {
+func (s *Signaller) translate(c *connection, raw Event) (signalling.Event, bool) {
 	errno := cmp.Or(raw.Errno, syscall.EIO)
 	switch raw.Type {
 	case rdmacm.AddrResolved:

@@ -10,6 +10,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"syscall"
 	"time"
 
@@ -38,7 +40,7 @@ const (
 
 type connection struct {
 	id    signalling.ID
-	cm    *rdmacm.ID
+	cm    ID
 	phase phase
 
 	request  signalling.Event // what announced it, for Abandon to repeat
@@ -58,11 +60,11 @@ type Signaller struct {
 
 	// A request that has been read can only be accepted or rejected. So listeners have a channel
 	// of their own, which is left unread while requests are not admitted.
-	requests, events *rdmacm.Channel
+	requests, events Channel
 
 	lastID    signalling.ID
 	byID      map[signalling.ID]*connection
-	byCM      map[*rdmacm.ID]*connection
+	byCM      map[ID]*connection
 	abandoned []*connection // in order of offerAt
 	now       time.Time
 	admit     bool
@@ -72,7 +74,10 @@ type Signaller struct {
 var _ signalling.Signaller = (*Signaller)(nil)
 
 // Listen starts a signaller for one port. An error matches hca.ErrAbsent if an address or the device has gone.
-func Listen(o Options) (*Signaller, error) {
+func Listen(o Options) (*Signaller, error) { return ListenThrough(openLibraryChannel, o) }
+
+// ListenThrough is Listen with something else in the place of librdmacm.
+func ListenThrough(openChannel func() (Channel, error), o Options) (*Signaller, error) {
 	s := &Signaller{
 		addressing:     newAddressing(o),
 		device:         o.Device,
@@ -82,13 +87,13 @@ func Listen(o Options) (*Signaller, error) {
 		resolveTimeout: max(o.DialTimeout, time.Second),
 		stats:          o.Stats,
 		byID:           map[signalling.ID]*connection{},
-		byCM:           map[*rdmacm.ID]*connection{},
+		byCM:           map[ID]*connection{},
 	}
 	var err error
-	if s.requests, err = rdmacm.NewChannel(); err != nil {
+	if s.requests, err = openChannel(); err != nil {
 		return nil, explainChannel(err)
 	}
-	if s.events, err = rdmacm.NewChannel(); err != nil {
+	if s.events, err = openChannel(); err != nil {
 		_ = s.requests.Close() // the first error is the one to report
 		return nil, explainChannel(err)
 	}
@@ -107,7 +112,7 @@ func (s *Signaller) FDs() []int { return []int{s.events.FD(), s.requests.FD()} }
 
 // Close releases every ID and stops listening.
 func (s *Signaller) Close() error {
-	for id := range s.byID {
+	for _, id := range slices.Sorted(maps.Keys(s.byID)) {
 		s.Release(id)
 	}
 	s.abandoned = nil
@@ -131,7 +136,7 @@ func (s *Signaller) sent(m stats.Message)     { s.stats.MessagesSent[m].Add(1) }
 func (s *Signaller) received(m stats.Message) { s.stats.MessagesReceived[m].Add(1) }
 
 // configure applies the options that every ID takes.
-func (s *Signaller) configure(id *rdmacm.ID) error {
+func (s *Signaller) configure(id ID) error {
 	if s.tos != 0 { // otherwise the port's default stands
 		if err := id.SetTOS(s.tos); err != nil {
 			return err
@@ -172,7 +177,7 @@ func (s *Signaller) QPAttr(id signalling.ID, state verbs.QPState) (verbs.QPAttr,
 }
 
 // step sends the message that takes a connection from one phase to the next.
-func (s *Signaller) step(id signalling.ID, m stats.Message, from, to phase, send func(*rdmacm.ID) error) error {
+func (s *Signaller) step(id signalling.ID, m stats.Message, from, to phase, send func(ID) error) error {
 	c := s.byID[id]
 	if c == nil {
 		return errUnknownID
@@ -190,17 +195,17 @@ func (s *Signaller) step(id signalling.ID, m stats.Message, from, to phase, send
 
 // Connect sends the REQ.
 func (s *Signaller) Connect(id signalling.ID, params signalling.Params) error {
-	return s.step(id, stats.REQ, resolving, connecting, func(cm *rdmacm.ID) error { return cm.Connect(rdmacm.Params(params)) })
+	return s.step(id, stats.REQ, resolving, connecting, func(cm ID) error { return cm.Connect(rdmacm.Params(params)) })
 }
 
 // Establish sends the RTU.
 func (s *Signaller) Establish(id signalling.ID) error {
-	return s.step(id, stats.RTU, replied, established, (*rdmacm.ID).Establish)
+	return s.step(id, stats.RTU, replied, established, ID.Establish)
 }
 
 // Accept sends the REP.
 func (s *Signaller) Accept(id signalling.ID, params signalling.Params) error {
-	return s.step(id, stats.REP, requested, accepted, func(cm *rdmacm.ID) error { return cm.Accept(rdmacm.Params(params)) })
+	return s.step(id, stats.REP, requested, accepted, func(cm ID) error { return cm.Accept(rdmacm.Params(params)) })
 }
 
 // Reject refuses a request, or a reply.
@@ -209,7 +214,7 @@ func (s *Signaller) Reject(id signalling.ID, privateData []byte) error {
 	if c := s.byID[id]; c != nil && c.phase == replied {
 		from = replied
 	}
-	return s.step(id, stats.REJ, from, finished, func(cm *rdmacm.ID) error { return cm.Reject(privateData) })
+	return s.step(id, stats.REJ, from, finished, func(cm ID) error { return cm.Reject(privateData) })
 }
 
 // NotifyData establishes a connection whose RTU has not come. No Established event follows.
@@ -243,9 +248,9 @@ func (s *Signaller) Disconnect(id signalling.ID) error {
 	case closing, finished, accepted: // accepted still: the event that ends it is waiting
 		return nil
 	case closedByPeer:
-		return s.step(id, stats.DREP, closedByPeer, finished, (*rdmacm.ID).Disconnect)
+		return s.step(id, stats.DREP, closedByPeer, finished, ID.Disconnect)
 	default:
-		return s.step(id, stats.DREQ, established, closing, (*rdmacm.ID).Disconnect)
+		return s.step(id, stats.DREQ, established, closing, ID.Disconnect)
 	}
 }
 

@@ -39,6 +39,7 @@ type Adapter struct {
 	cutNext    bool
 	faults     faults
 	wake       func()
+	onCMEvent  func()
 	onMessage  func([]byte)
 	flushDelay time.Duration
 
@@ -46,6 +47,7 @@ type Adapter struct {
 	qps     []*QP // by QPN - firstQPN; the lowest free number is the next, as soon as it is free
 	lowFree int   // no lower index of qps is free
 	mad     *MADPort
+	kernel  *kernel
 	subnet  *Subnet
 }
 
@@ -65,7 +67,7 @@ func (f *Fabric) AddAdapter(cfg AdapterConfig) *Adapter {
 		port:  verbs.PortAttr{Active: true, State: "PORT_ACTIVE", InfiniBand: cfg.InfiniBand, MTU: cfg.MTU},
 		gid:   verbs.GID{0x20, 0x01, 0x0d, 0xb8, 14: byte(n >> 8), 15: byte(n)},
 		pkeys: []verbs.PKey{0xffff},
-		wake:  func() {},
+		wake:  func() {}, onCMEvent: func() {},
 	}
 	if cfg.MTU == 0 {
 		a.port.MTU = verbs.MTU4096
@@ -89,9 +91,11 @@ func (f *Fabric) AddAdapter(cfg AdapterConfig) *Adapter {
 // Binding is the adapter's present GID, and the default partition or else its first.
 func (a *Adapter) Binding() hca.Binding {
 	defer a.fabric.lock().Unlock()
-	index := max(slices.Index(a.pkeys, 0xffff), 0)
-	return hca.Binding{Port: portNumber, Attr: a.port, GID: a.gidEntry(), PKey: a.pkeys[index], PKeyIndex: uint16(index)}
+	index := a.pkeyIndex()
+	return hca.Binding{Port: portNumber, Attr: a.port, GID: a.gidEntry(), PKey: a.pkeys[index], PKeyIndex: index}
 }
+
+func (a *Adapter) pkeyIndex() uint16 { return uint16(max(slices.Index(a.pkeys, 0xffff), 0)) }
 
 // GUID is the adapter's node GUID.
 func (a *Adapter) GUID() verbs.GUID { return a.attr.NodeGUID }
@@ -203,6 +207,9 @@ func (a *Adapter) Fatal() {
 		d.broken = true
 		d.raise(verbs.Event{Type: verbs.EventDeviceFatal})
 	}
+	if a.kernel != nil {
+		a.kernel.removeDevice()
+	}
 }
 
 // Crash frees all that is open on the adapter, as the kernel does for a killed process,
@@ -215,7 +222,10 @@ func (a *Adapter) Crash() {
 	if a.mad != nil {
 		a.mad.destroy()
 	}
-	a.subnet = nil
+	if a.kernel != nil {
+		a.kernel.halt()
+	}
+	a.subnet, a.kernel = nil, nil
 }
 
 func (a *Adapter) connected() bool { return a.port.Active && !a.unplugged }

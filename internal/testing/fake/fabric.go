@@ -1,11 +1,12 @@
-// Package fake is an RDMA fabric in memory, for tests only. It implements package hca, and it
-// judges its caller: what would corrupt memory or leak on a real adapter is a violation here.
+// Package fake is an RDMA fabric in memory, for tests only. It implements package hca and
+// librdmacm, and it judges its caller: what would corrupt memory or leak on a real adapter
+// is a violation here.
 //
 // A fabric from New runs in virtual time, which moves only in Advance and Step, and does
 // the same for the same seed. One from NewImmediate has no time: a message is copied within
 // the call that posts it, without allocating, and any goroutine may call.
 //
-// Package contract holds the fake to the behaviour of real verbs.
+// Package contract holds the fake to the behaviour of real verbs and librdmacm.
 package fake
 
 import (
@@ -45,6 +46,7 @@ type Fabric struct {
 	byGID      map[verbs.GID]*Adapter
 	byLID      map[verbs.LID]*Adapter
 	lastLID    verbs.LID
+	lastCommID commID
 	groups     map[verbs.GID][]*QP
 	violations []error
 }
@@ -83,6 +85,12 @@ func (f *Fabric) SetWire(w Wire) {
 func (f *Fabric) Err() error {
 	defer f.lock().Unlock()
 	return errors.Join(f.violations...)
+}
+
+// Rand returns a new generator that the fabric's seed decides.
+func (f *Fabric) Rand() *rand.Rand {
+	defer f.lock().Unlock()
+	return rand.New(rand.NewPCG(f.rng.Uint64(), f.rng.Uint64())) //nolint:gosec // It must be repeatable.
 }
 
 // Now is the virtual time.

@@ -2,7 +2,6 @@ package fake_test
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -10,14 +9,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/hca"
-	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )
 
-// The behaviour that real verbs share is tested in package contract. Here is the rest.
+// The behaviour that real verbs and librdmacm share is tested in package contract. Here is the rest.
 
 func must[T any](v T, err error) T {
 	if err != nil {
@@ -84,7 +83,7 @@ func TestMisuseIsAViolation(t *testing.T) {
 			must(h.qp.PostRecv(make([]verbs.Recv, 5)))
 			_ = h.qp.Modify(verbs.QPAttr{State: verbs.StateError})
 		},
-		"used after its release": func(h *host) { h.adapter.Watch(h.adapter.OpenRDMACM(1, &stats.Set{})).Release(1) },
+		"used after its release": func(h *host) { h.adapter.Watch(must(h.adapter.OpenRDMACM(config.Default(), &stats.Set{}))).Release(1) },
 	} {
 		f := fake.New(1)
 		a, _ := newPair(f, verbs.RC)
@@ -170,21 +169,5 @@ func TestImmediateFabricDoesNotAllocate(t *testing.T) {
 	})
 	if allocations != 0 || f.Err() != nil {
 		t.Errorf("%v allocations, violations: %v", allocations, f.Err())
-	}
-}
-
-func TestRDMACMKeepsRequestsUntilTheyAreAdmitted(t *testing.T) {
-	f := fake.New(1)
-	target := netip.MustParseAddrPort("192.0.2.2:4755")
-	dialler := f.AddAdapter(fake.AdapterConfig{}).OpenRDMACM(1, &stats.Set{})
-	listener := f.AddAdapter(fake.AdapterConfig{Addr: target.Addr()}).OpenRDMACM(target.Port(), &stats.Set{})
-	id := must(dialler.Resolve(signalling.Target{Underlay: target}))
-	must(0, dialler.Connect(id, signalling.Params{QPN: 17}))
-	now := f.Advance(time.Millisecond)
-	if event, ok, _ := listener.Poll(now, false); ok {
-		t.Fatalf("%+v was not admitted", event)
-	}
-	if event, _, _ := listener.Poll(now, true); event.Type != signalling.Requested {
-		t.Errorf("event %+v, want the request", event)
 	}
 }

@@ -17,7 +17,7 @@ var ErrInjected = errors.New("injected failure")
 // a Post that fails has posted a random front part of its chain.
 type Call uint8
 
-// The calls of package hca, then of a MAD port, then of a Signaller.
+// The calls of package hca, then of a MAD port and librdmacm, then of a Signaller.
 const (
 	CallPort Call = iota
 	CallGIDs
@@ -42,6 +42,7 @@ const (
 	CallClose
 	CallSendMAD
 	CallReceiveMAD
+	CallRDMACM // any of librdmacm but a Close
 	CallSignalPoll
 	CallResolve
 	CallQPAttr
@@ -60,7 +61,7 @@ func (c Call) String() string {
 	return [CallCount]string{
 		"Port", "GIDs", "PKeys", "Allocate", "CreateChannel", "CreateCQ", "CreateSRQ", "CreateQP",
 		"CreateAH", "NextEvent", "Take", "Poll", "Arm", "Modify", "PostSend", "PostSendTo", "PostRecv",
-		"PostSRQRecv", "Attach", "Detach", "Close", "SendMAD", "ReceiveMAD", "SignalPoll", "Resolve",
+		"PostSRQRecv", "Attach", "Detach", "Close", "SendMAD", "ReceiveMAD", "RDMACM", "SignalPoll", "Resolve",
 		"QPAttr", "Connect", "Establish", "Accept", "Reject", "NotifyData", "Disconnect",
 	}[c]
 }

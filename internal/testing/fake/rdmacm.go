@@ -1,110 +1,324 @@
 package fake
 
 import (
-	"math/rand/v2"
+	"cmp"
+	"net/netip"
+	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/rdma/ibcm"
-	"ipoibd/internal/rdma/mad"
-	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/report/stats"
+	"ipoibd/rdmacm"
 	"ipoibd/verbs"
 )
 
+// This file is librdmacm: its channels, and the calls on an ID. The kernel's side is in kernel.go.
+
 const (
-	attributeREQ mad.Attribute = 0x10
-	attributeREJ mad.Attribute = 0x12
-	// listenBacklog is how many unread requests the kernel keeps for a listener.
-	listenBacklog = 1024
-	// maxRequestData is what librdmacm's own header leaves of a REQ's private data.
-	maxRequestData = 56
+	// The room for private data. A REQ has lost 36 bytes to the header that holds its IP addresses.
+	requestData, replyData, rejectData = 56, 196, 148
+
+	maxBacklog = 1024
 )
 
-// RDMACM is a Signaller that behaves as librdmacm does: it dials an underlay address and
-// port, and leaves requests unread while none are admitted. Package ibcm plays the kernel.
-type RDMACM struct {
-	*ibcm.CM
-	adapter *Adapter
-	gate    gate
-}
-
-// OpenRDMACM listens on a port of the adapter's address. It takes the adapter's MAD port.
-func (a *Adapter) OpenRDMACM(port uint16, counters *stats.Set) *RDMACM {
-	r := &RDMACM{adapter: a, gate: gate{MADPort: a.OpenMAD()}}
-	r.CM = ibcm.New(ibcm.Config{
-		Port: &r.gate, Binding: a.Binding(), NodeGUID: a.GUID(), QPN: verbs.QPN(port),
-		Stats: counters, Rand: a.fabric.Rand(),
+// OpenRDMACM starts the real signaller of --cm rdmacm, over a fake librdmacm.
+func (a *Adapter) OpenRDMACM(cfg config.Config, counters *stats.Set) (*kernelcm.Signaller, error) {
+	a.LoadCM()
+	return kernelcm.ListenThrough(a.openCMChannel, kernelcm.Options{
+		Device: a.attr.Name, Binding: a.Binding(), Listen: cfg.Listen, Discovers: cfg.Discovers(),
+		Backlog: cfg.Backlog, DialTimeout: cfg.DialTimeout, TrafficClass: cfg.DSCP << 2, AckTimeout: cfg.AckTimeout,
+		Stats: counters,
 	})
-	return r
 }
 
-// Rand returns a new generator that the fabric's seed decides.
-func (f *Fabric) Rand() *rand.Rand {
-	defer f.lock().Unlock()
-	return rand.New(rand.NewPCG(f.rng.Uint64(), f.rng.Uint64())) //nolint:gosec // It must be repeatable.
+// OnCMEvent has fired called for each event that librdmacm queues, which is when an
+// edge-triggered wait on the signaller's descriptors ends. It must not call the fabric.
+func (a *Adapter) OnCMEvent(fired func()) {
+	defer a.fabric.lock().Unlock()
+	a.onCMEvent = fired
 }
 
-// Port is where to wait for input.
-func (r *RDMACM) Port() *MADPort { return r.gate.MADPort }
-
-// Poll implements signalling.Signaller.
-func (r *RDMACM) Poll(now time.Time, admit bool) (signalling.Event, bool, error) {
-	r.gate.open = admit
-	return r.CM.Poll(now, true)
+// cmChannel is an event channel.
+type cmChannel struct {
+	kernel *kernel
+	closed bool
+	events ring[kernelcm.Event]
+	bell   bell
 }
 
-// Resolve implements signalling.Signaller.
-func (r *RDMACM) Resolve(target signalling.Target) (signalling.ID, error) {
-	mu := r.adapter.fabric.lock()
-	path, err := r.adapter.pathTo(verbs.GIDFromAddr(target.Underlay.Addr()))
-	mu.Unlock()
-	if err != nil {
-		return 0, err
+func (a *Adapter) openCMChannel() (kernelcm.Channel, error) {
+	defer a.fabric.lock().Unlock()
+	if err := a.inject(CallRDMACM); err != nil {
+		return nil, err
 	}
-	return r.CM.Resolve(signalling.Target{Path: path, QPN: verbs.QPN(target.Underlay.Port())})
+	c := &cmChannel{kernel: a.kernel}
+	a.kernel.channels = append(a.kernel.channels, c)
+	return c, nil
 }
 
-// Connect implements signalling.Signaller.
-func (r *RDMACM) Connect(id signalling.ID, p signalling.Params) error {
-	if len(p.PrivateData) > maxRequestData {
-		return failure(CallConnect, unix.EINVAL)
+func (c *cmChannel) lock() *sync.Mutex { return c.kernel.adapter.fabric.lock() }
+
+func (c *cmChannel) enter() error {
+	if c.closed {
+		c.kernel.adapter.violate("use after destroy: a channel of librdmacm")
+		return failure(CallRDMACM, unix.EBADF)
 	}
-	return r.CM.Connect(id, p)
+	return c.kernel.adapter.inject(CallRDMACM)
 }
 
-// Close implements signalling.Signaller. Peers are told, as they are when a process dies.
-func (r *RDMACM) Close() error {
-	_ = r.CM.Close() // It has nothing that can fail.
-	return r.gate.Close()
+func (c *cmChannel) push(event kernelcm.Event) {
+	c.events.push(event)
+	c.bell.set(true)
+	c.kernel.adapter.onCMEvent()
+	c.kernel.adapter.wake()
 }
 
-// gate holds back requests while it is shut, with the REJs that withdraw them.
-type gate struct {
-	*MADPort
-	open   bool
-	unread ring[letter]
-}
-
-func (g *gate) Receive(d *mad.Datagram) (mad.Address, bool, error) {
-	if g.open && g.unread.len > 0 {
-		l := g.unread.pop()
-		*d = l.datagram
-		return l.from, true, nil
-	}
-	for {
-		from, ok, err := g.MADPort.Receive(d)
-		if !ok || g.open {
-			return from, ok, err
+// take removes the events of one ID.
+func (c *cmChannel) take(id *cmID) (taken []kernelcm.Event) {
+	c.events.filter(func(event *kernelcm.Event) bool {
+		if event.ID == id {
+			taken = append(taken, *event)
 		}
-		h, _ := d.Header()
-		withdraws := h.Attribute == attributeREJ && [4]byte(d.Body()[4:]) == [4]byte{}
-		if h.Attribute != attributeREQ && !withdraws {
-			return from, true, nil
-		}
-		if withdraws || g.unread.len < listenBacklog {
-			g.unread.push(letter{from, *d})
+		return event.ID != id
+	})
+	c.bell.set(c.events.len > 0)
+	return taken
+}
+
+func (c *cmChannel) NewID() (kernelcm.ID, error) {
+	defer c.lock().Unlock()
+	if err := c.enter(); err != nil {
+		return nil, err
+	}
+	return c.kernel.newID(c), nil
+}
+
+func (c *cmChannel) Next() (kernelcm.Event, bool, error) {
+	defer c.lock().Unlock()
+	if err := c.enter(); err != nil || c.events.len == 0 {
+		return kernelcm.Event{}, false, err
+	}
+	event := c.events.pop()
+	c.bell.set(c.events.len > 0)
+	if event.Type == rdmacm.ConnectRequest {
+		event.ID.(*cmID).listener.backlog++
+	}
+	return event, true, nil
+}
+
+func (c *cmChannel) FD() int {
+	defer c.lock().Unlock()
+	return c.bell.fd()
+}
+
+// Close destroys the channel's IDs in the order in which they were made, unread requests included.
+func (c *cmChannel) Close() error {
+	defer c.lock().Unlock()
+	for _, id := range c.kernel.allIDs() {
+		if id.channel == c {
+			id.destroy()
 		}
 	}
+	c.destroy()
+	return nil
+}
+
+func (c *cmChannel) destroy() {
+	c.closed = true
+	c.bell.close()
+	c.kernel.channels = slices.DeleteFunc(c.kernel.channels, func(other *cmChannel) bool { return other == c })
+}
+
+// call does a call that the ID's state must allow, if any states are given.
+func (id *cmID) call(do func() unix.Errno, states ...cmState) error {
+	defer id.adapter.fabric.lock().Unlock()
+	if id.state == cmDestroyed {
+		id.adapter.violate("use after destroy: an ID of librdmacm")
+		return failure(CallRDMACM, unix.EBADF)
+	}
+	if err := id.adapter.inject(CallRDMACM); err != nil {
+		return err
+	}
+	errno := unix.EINVAL
+	if len(states) == 0 || slices.Contains(states, id.state) {
+		errno = do()
+	}
+	if errno != 0 {
+		return failure(CallRDMACM, errno)
+	}
+	return nil
+}
+
+func setOption[T any](id *cmID, option *T, value T) error {
+	return id.call(func() unix.Errno {
+		*option = value
+		return 0
+	})
+}
+
+func (id *cmID) SetTOS(tos uint8) error      { return setOption(id, &id.tos, tos) }
+func (id *cmID) SetAckTimeout(n uint8) error { return setOption(id, &id.ackTimeout, n) }
+
+// These two matter only to listeners that share a port number, which the fake refuses.
+func (id *cmID) SetReuseAddr(on bool) error { return setOption(id, new(bool), on) }
+func (id *cmID) SetAFOnly(on bool) error    { return setOption(id, new(bool), on) }
+
+func (id *cmID) Bind(addr netip.AddrPort) error {
+	return id.call(func() unix.Errno {
+		if id.onDevice = !addr.Addr().IsUnspecified(); id.onDevice && verbs.GIDFromAddr(addr.Addr()) != id.adapter.gid {
+			return unix.EADDRNOTAVAIL
+		}
+		id.state, id.service = cmBound, addr.Port()
+		return 0
+	}, cmNew)
+}
+
+func (id *cmID) Listen(backlog int) error {
+	return id.call(func() unix.Errno {
+		if id.listeners[id.service] != nil {
+			return unix.EADDRINUSE
+		}
+		id.state, id.backlog, id.listeners[id.service] = cmListening, min(cmp.Or(backlog, maxBacklog), maxBacklog), id
+		return 0
+	}, cmBound)
+}
+
+func (id *cmID) Migrate(to kernelcm.Channel) error {
+	return id.call(func() unix.Errno {
+		pending := id.channel.take(id)
+		id.channel = to.(*cmChannel)
+		for _, event := range pending {
+			id.channel.push(event)
+		}
+		return 0
+	})
+}
+
+func (id *cmID) ResolveAddr(from netip.Addr, to netip.AddrPort, timeout time.Duration) error {
+	return id.call(func() unix.Errno {
+		if from.IsValid() && verbs.GIDFromAddr(from) != id.adapter.gid {
+			return unix.EADDRNOTAVAIL
+		}
+		id.state, id.peer, id.service = cmResolving, verbs.GIDFromAddr(to.Addr()), to.Port()
+		id.solicit(timeout)
+		return 0
+	}, cmNew)
+}
+
+func (id *cmID) ResolveRoute(time.Duration) error {
+	return id.call(func() unix.Errno {
+		id.state = cmResolving
+		id.later(id.adapter.fabric.delay(), id.findRoute)
+		return 0
+	}, cmAddressKnown)
+}
+
+func (id *cmID) Device() (name string, port uint8) {
+	defer id.adapter.fabric.lock().Unlock()
+	if !id.onDevice {
+		return "", 0
+	}
+	return id.adapter.attr.Name, portNumber
+}
+
+func (id *cmID) Peer() netip.Addr { return id.peer.Addr() }
+
+func (id *cmID) QPAttr(state verbs.QPState) (attr verbs.QPAttr, err error) {
+	known := []cmState{cmREQReceived, cmREPSent, cmREPReceived, cmEstablished}
+	if state == verbs.StateInit {
+		known = append(known, cmAddressKnown, cmRouteKnown, cmREQSent)
+	}
+	err = id.call(func() unix.Errno {
+		attr.State = state
+		switch state {
+		case verbs.StateInit:
+			attr.Port, attr.PKeyIndex = portNumber, id.adapter.pkeyIndex()
+		case verbs.StateRTR:
+			attr.Path, attr.PathMTU, attr.DestQPN, attr.RecvPSN = id.path.Vector, id.path.MTU, id.remote.QPN, id.psn
+		case verbs.StateRTS:
+			attr.SendPSN, attr.AckTimeout, attr.RetryCount, attr.RNRRetry = id.remote.psn, id.ackTimeout, id.retryCount, id.remote.RNRRetry
+		default:
+			return unix.EINVAL
+		}
+		return 0
+	}, known...)
+	return attr, err
+}
+
+func (id *cmID) Connect(p rdmacm.Params) error {
+	return id.call(func() unix.Errno {
+		id.retryCount = p.RetryCount
+		return id.offer(stats.REQ, cmREQSent, p, requestData)
+	}, cmRouteKnown)
+}
+
+func (id *cmID) Accept(p rdmacm.Params) error {
+	return id.call(func() unix.Errno { return id.offer(stats.REP, cmREPSent, p, replyData) }, cmREQReceived)
+}
+
+func (id *cmID) offer(kind stats.Message, next cmState, p rdmacm.Params, room int) unix.Errno {
+	if len(p.PrivateData) > room {
+		return unix.EINVAL
+	}
+	m := id.message(kind)
+	m.Params, m.PrivateData = p, padded(p.PrivateData, room)
+	id.muted = false
+	id.ask(m, next)
+	return 0
+}
+
+func padded(data []byte, size int) []byte {
+	return append(make([]byte, 0, size), data...)[:size]
+}
+
+func (id *cmID) Reject(privateData []byte) error {
+	return id.call(func() unix.Errno {
+		if len(privateData) > rejectData {
+			return unix.EINVAL
+		}
+		id.reject(privateData)
+		return 0
+	}, cmREQReceived, cmREPReceived, cmREPSent)
+}
+
+func (id *cmID) Establish() error {
+	return id.call(func() unix.Errno {
+		id.state = cmEstablished
+		id.send(id.message(stats.RTU))
+		return 0
+	}, cmREPReceived)
+}
+
+func (id *cmID) NotifyData() error {
+	return id.call(func() unix.Errno {
+		if id.state == cmEstablished {
+			return unix.EISCONN
+		}
+		id.confirm()
+		return 0
+	}, cmREPSent, cmEstablished)
+}
+
+// Disconnect succeeds without a message in any state that has none to send.
+func (id *cmID) Disconnect() error {
+	return id.call(func() unix.Errno {
+		switch id.state {
+		case cmEstablished:
+			id.ask(id.message(stats.DREQ), cmDREQSent)
+		case cmDREQReceived:
+			id.endWith(id.message(stats.DREP))
+		default:
+		}
+		return 0
+	}, cmREQSent, cmREPReceived, cmREQReceived, cmREPSent, cmEstablished, cmDREQSent, cmDREQReceived, cmEnded)
+}
+
+func (id *cmID) Close() error {
+	defer id.adapter.fabric.lock().Unlock()
+	id.destroy()
+	return nil
 }

@@ -43,7 +43,6 @@ type machine struct {
 	opening     *opening // nil while the port is closed
 	openings    []*opening
 	reopenDelay time.Duration
-	kernel      *fake.RDMACM // refuses requests while no daemon listens
 	threads     []*thread
 	isStirred   bool
 }
@@ -53,8 +52,8 @@ type opening struct {
 	machine   *machine
 	node      *node.Node
 	device    *fake.Device
-	squatter  *fake.Device // another process, whose queue pairs decide our numbers
-	mads      *fake.MADPort
+	squatter  *fake.Device  // another process, whose queue pairs decide our numbers
+	mads      *fake.MADPort // nil with librdmacm
 	signaller *fake.Signaller
 	queues    []*queue
 	stats     stats.Set
@@ -112,7 +111,7 @@ func (m *machine) open() {
 	}
 	m.logf("is open")
 	m.spawn(&thread{
-		readable: func() bool { return o.woken || o.device.Readable() || o.mads.Readable() },
+		readable: func() bool { return o.woken || o.device.Readable() || o.mads != nil && o.mads.Readable() },
 		deadline: func() time.Time { return o.next },
 		run:      o.step,
 	})
@@ -142,7 +141,7 @@ func (o *opening) start() error {
 	}
 	parts := node.Parts{
 		Device: o.device, Binding: binding, LockLimit: m.lockLimit,
-		Signaller: func(qpn verbs.QPN) (signalling.Signaller, error) { return o.listen(binding, qpn), nil },
+		Signaller: func(qpn verbs.QPN) (signalling.Signaller, error) { return o.listen(binding, qpn) },
 		Stats:     &o.stats, Log: m.logger(m), Rand: m.fabric.Rand(), Wake: func() { o.woken = true },
 	}
 	if m.cfg.Discovers() {
@@ -195,19 +194,20 @@ func (o *opening) squat(qps int) {
 	}
 }
 
-func (o *opening) listen(binding hca.Binding, qpn verbs.QPN) signalling.Signaller {
+func (o *opening) listen(binding hca.Binding, qpn verbs.QPN) (signalling.Signaller, error) {
 	m := o.machine
 	if m.cfg.CM == config.RDMACM {
-		inner := m.adapter.OpenRDMACM(m.cfg.Listen.Port(), &o.stats)
-		o.mads, o.signaller = inner.Port(), m.adapter.Watch(inner)
-		return o.signaller
+		m.adapter.OnCMEvent(func() { o.woken = true })
+		inner, err := m.adapter.OpenRDMACM(m.cfg, &o.stats)
+		o.signaller = m.adapter.Watch(inner)
+		return o.signaller, err
 	}
 	o.mads = m.adapter.OpenMAD()
 	o.signaller = m.adapter.Watch(ibcm.New(ibcm.Config{
 		Port: o.mads, Binding: binding, NodeGUID: m.adapter.GUID(), QPN: qpn,
 		AckTimeout: m.cfg.AckTimeout, Stats: &o.stats, Rand: m.fabric.Rand(),
 	}))
-	return o.signaller
+	return o.signaller, nil
 }
 
 type sendOnlySubnet struct{ subnet.Service }
@@ -256,7 +256,7 @@ func (m *machine) close() {
 	}
 	m.vanish()
 	if m.cfg.CM == config.RDMACM {
-		m.startKernel()
+		m.adapter.LoadCM() // which refuses requests while no daemon listens
 	}
 }
 
@@ -267,28 +267,11 @@ func (m *machine) vanish() {
 	m.opening = nil
 }
 
-func (m *machine) startKernel() {
-	const unusedPort = 1
-	kernel, failed := m.adapter.OpenRDMACM(unusedPort, &stats.Set{}), false
-	m.kernel = kernel
-	m.spawn(&thread{
-		readable: func() bool { return !failed && kernel.Port().Readable() },
-		deadline: func() time.Time { return time.Time{} },
-		run: func(now time.Time) {
-			_, _, err := kernel.Poll(now, true)
-			failed = err != nil
-		},
-	})
-}
-
 func (m *machine) endThreads() {
 	for _, t := range m.threads {
 		t.ended = true
 	}
-	if m.kernel != nil {
-		_ = m.kernel.Close() // It holds nothing.
-	}
-	m.threads, m.kernel = nil, nil
+	m.threads = nil
 }
 
 func (m *machine) exit() {

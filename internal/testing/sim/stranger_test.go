@@ -60,7 +60,7 @@ func (m *machine) visit(doomed bool) {
 	s.sendDatagrams(target)
 	if m.cfg.CM == config.RDMACM {
 		target.Underlay = netip.AddrPortFrom(target.Path.Vector.DGID.Addr(), config.DefaultPort)
-		s.signaller = s.adapter.OpenRDMACM(config.DefaultPort, &stats.Set{})
+		s.signaller = must(s.adapter.OpenRDMACM(config.Default(), &stats.Set{}))
 	} else {
 		port := s.adapter.OpenMAD()
 		s.sendMADs(port, target)
