@@ -5,7 +5,7 @@
 //
 // Package datapath moves the packets, package cm decides when to connect, and package metrics serves
 // the counters. node.go joins the three, as any program that embeds them must. The other files stand in
-// for the network's connection manager and for a TUN device, so that the example needs no privileges.
+// for the network's connection manager and for a TUN device, so that the example needs only one host.
 package main
 
 import (
@@ -57,7 +57,7 @@ func run(at place) (err error) {
 	}
 	defer func() { err = errors.Join(err, b.close()) }()
 
-	// The first packet makes a ask for a next hop, then for a connection, and then it is sent.
+	// The first packet waits while a's worker asks for a connection and its Manager dials.
 	sent := ipv4Packet(addrA, addrB, 60000)
 	if err := a.queue.inject(sent); err != nil {
 		return err
@@ -82,6 +82,7 @@ func run(at place) (err error) {
 	}
 
 	a.conns.Shutdown(time.Now())
+	b.conns.Shutdown(time.Now())
 	return stepUntil(wake, func() bool { return a.conns.Len()+b.conns.Len() == 0 }, a, b)
 }
 

@@ -65,6 +65,9 @@ func openNode(at place, peerAddr netip.Addr, signals *signaller, wake chan<- str
 		return nil, err
 	}
 	n.peer = n.path.NewPeer(uint64(thePeer), false)
+	peers := new(datapath.PrefixTable[*datapath.Peer])
+	peers.Insert(netip.PrefixFrom(peerAddr, peerAddr.BitLen()), n.peer)
+	n.path.SetRoutes(&datapath.Routes{Static: peers})
 	n.path.Start()
 
 	port := cfg.Binding
@@ -153,12 +156,6 @@ var connectionNews = map[datapath.EventType]cm.News{
 
 func (n *node) onWorkerEvent(now time.Time, event datapath.Event) error {
 	switch event.Type {
-	case datapath.NeedHop:
-		if event.Addr == n.peerAddr {
-			n.path.SetHop(event.Addr, n.peer, nil)
-		} else {
-			n.path.ClearHop(event.Addr, datapath.DropUnresolved)
-		}
 	case datapath.NeedConnection:
 		n.conns.Demand(now, thePeer, event.Worker)
 	case datapath.HoldsBuffers:
@@ -168,7 +165,7 @@ func (n *node) onWorkerEvent(now time.Time, event datapath.Event) error {
 	case datapath.Fatal:
 		return event.Err
 	default:
-		if news, ok := connectionNews[event.Type]; ok { // the rest is for ARP, multicast and echoes
+		if news, ok := connectionNews[event.Type]; ok { // the rest is for discovery and echoes
 			n.conns.Report(now, cm.ConnID(event.Conn.Tag), news, event.Err)
 		}
 	}
