@@ -12,7 +12,7 @@ import (
 	"ipoibd/rdmacm"
 )
 
-// Handshakes are tested through package kernelcm.
+// Handshakes are tested through package kernelcm, in package contract.
 func TestLifeCycle(t *testing.T) {
 	rxetest.Run(t, "modprobe rdma_ucm")
 	rxetest.NoLeaks(t, true)

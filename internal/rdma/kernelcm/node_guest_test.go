@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -51,7 +49,7 @@ func openNode(t *testing.T, where port.Options, number uint16) *node {
 	n.cq = must(n.dev.CreateCQ(16, nil))
 	n.opts = kernelcm.Options{
 		Device: where.Device, Binding: n.binding, Listen: netip.AddrPortFrom(where.Listen, number), Discovers: where.Discovers,
-		Backlog: 128, DialTimeout: 2 * time.Second, TrafficClass: 26 << 2, AckTimeout: 18, Stats: &n.stats,
+		Backlog: 128, DialTimeout: 2 * time.Second, AckTimeout: 18, Stats: &n.stats,
 	}
 	n.Signaller = must(kernelcm.Listen(n.opts))
 	t.Cleanup(n.stop)
@@ -84,11 +82,11 @@ func (n *node) expect(want signalling.EventType) (event signalling.Event) {
 	return event
 }
 
-// quiet checks that nothing happens for longer than an abandoned request's pause.
-func (n *node) quiet(admit bool) {
+// quiet checks that nothing happens for a while.
+func (n *node) quiet() {
 	n.t.Helper()
 	time.Sleep(300 * time.Millisecond)
-	if event, pending, err := n.Poll(time.Now(), admit); pending || err != nil {
+	if event, pending, err := n.Poll(time.Now(), true); pending || err != nil {
 		n.t.Fatalf("unexpected %+v, %v", event, err)
 	}
 }
@@ -112,7 +110,7 @@ func (n *node) dial(addr netip.Addr, number uint16) (signalling.ID, hca.QP) {
 	id, qp := must(n.Resolve(signalling.Target{Underlay: netip.AddrPortFrom(addr, number)})), n.newQP()
 	n.expect(signalling.Resolved)
 	ok(n.t, qp.Modify(must(n.QPAttr(id, verbs.StateInit))))
-	ok(n.t, n.Connect(id, signalling.Params{QPN: qp.QPN(), SRQ: true, RetryCount: 6, RNRRetry: 5, PrivateData: []byte("req")}))
+	ok(n.t, n.Connect(id, signalling.Params{QPN: qp.QPN(), RetryCount: 6}))
 	return id, qp
 }
 
@@ -121,23 +119,6 @@ func (n *node) accept(id signalling.ID) hca.QP {
 	n.t.Helper()
 	qp := n.newQP()
 	n.start(id, qp)
-	ok(n.t, n.Accept(id, signalling.Params{QPN: qp.QPN(), RNRRetry: 4, PrivateData: []byte("rep")}))
+	ok(n.t, n.Accept(id, signalling.Params{QPN: qp.QPN()}))
 	return qp
 }
-
-// counted lists the messages that the node has counted, sent ones with >.
-func (n *node) counted() string {
-	var list []string
-	for m := range n.stats.MessagesSent {
-		list = append(list, strings.Repeat(">"+stats.Message(m).String()+" ", int(n.stats.MessagesSent[m].Load())),
-			strings.Repeat("<"+stats.Message(m).String()+" ", int(n.stats.MessagesReceived[m].Load())))
-	}
-	return strings.TrimSpace(strings.Join(list, ""))
-}
-
-// kernelSent is the kernel's own count of one type of message.
-func kernelSent(t *testing.T, message string) int {
-	return must(strconv.Atoi(strings.TrimSpace(rxetest.Run(t, "cat /sys/class/infiniband/rxe0/ports/1/cm_tx_msgs/"+message))))
-}
-
-func unpadded(data []byte) string { return strings.TrimRight(string(data), "\x00") }

@@ -18,6 +18,8 @@ import (
 	"ipoibd/verbs"
 )
 
+// What holds for every signaller is tested in package contract. Here is the rest.
+
 // This comes first, so that librdmacm's first call in the process finds no device.
 func TestDeviceComesAndGoes(t *testing.T) {
 	const add, remove = "rdma link add rxe0 type rxe netdev eth0", "rdma link delete rxe0"
@@ -31,7 +33,7 @@ func TestDeviceComesAndGoes(t *testing.T) {
 	for _, inUse := range []bool{true, false, true} {
 		rxetest.Run(t, add)
 		a, b := newNode(t, rxetest.Addr, 4001), newNode(t, netip.Addr{}, 4002)
-		connect(t, a, b, rxetest.Addr)
+		connect(t, a, b)
 		if !inUse {
 			a.stop()
 			b.stop()
@@ -56,22 +58,12 @@ func TestDeviceComesAndGoes(t *testing.T) {
 }
 
 // connect makes a connection and sends one message over it.
-func connect(t *testing.T, a, b *node, addr netip.Addr) (active, passive signalling.ID) {
+func connect(t *testing.T, a, b *node) {
 	t.Helper()
-	active, sender := a.dial(addr, 4002)
-	request := b.expect(signalling.Requested)
-	if request.From.Addr() != addr || !request.SRQ || unpadded(request.PrivateData) != "req" {
-		t.Errorf("request: %+v", request)
-	}
-	receiver, memory := b.accept(request.ID), must(b.dev.Allocate(4096))
+	active, sender := a.dial(rxetest.Addr, 4002)
+	receiver, memory := b.accept(b.expect(signalling.Requested).ID), must(b.dev.Allocate(4096))
 	must(receiver.PostRecv([]verbs.Recv{{Buf: memory.Bytes(), LKey: memory.LKey()}}))
-	if reply := a.expect(signalling.Replied); reply.ID != active || reply.SRQ || unpadded(reply.PrivateData) != "rep" {
-		t.Errorf("reply: %+v", reply)
-	}
-	rtr, rts := must(a.QPAttr(active, verbs.StateRTR)), must(a.QPAttr(active, verbs.StateRTS))
-	if rtr.Path.TrafficClass != 26<<2 || rts.AckTimeout != 18 || rts.RetryCount != 6 || rts.RNRRetry != 4 {
-		t.Errorf("RTR %+v, RTS %+v", rtr, rts)
-	}
+	a.expect(signalling.Replied)
 	a.start(active, sender)
 	ok(t, a.Establish(active))
 	b.expect(signalling.Established)
@@ -84,102 +76,6 @@ func connect(t *testing.T, a, b *node, addr netip.Addr) (active, passive signall
 		}
 		return nil
 	})
-	return active, request.ID
-}
-
-func TestHandshakeAndDisconnect(t *testing.T) {
-	for _, family := range []string{"ipv4", "link-local"} {
-		t.Run(family, func(t *testing.T) {
-			a, b := pair(t)
-			addr := rxetest.Addr
-			if family == "link-local" {
-				addr = b.binding.GID.GID.Addr()
-			}
-			active, passive := connect(t, a, b, addr)
-			dreps := kernelSent(t, "drep")
-			ok(t, a.Disconnect(active))
-			b.expect(signalling.Disconnected)
-			ok(t, errors.Join(b.Disconnect(passive), b.Disconnect(passive)))
-			a.expect(signalling.Disconnected)
-			ok(t, a.Disconnect(active))
-			a.quiet(true)
-			b.quiet(true)
-			a.Release(active)
-			b.Release(passive)
-			if got := a.counted() + " | " + b.counted(); got != ">req <rep >rtu >dreq <drep | <req >rep <rtu <dreq >drep" {
-				t.Errorf("counted %s", got)
-			}
-			if got := kernelSent(t, "drep") - dreps; got != 1 {
-				t.Errorf("the kernel sent %d DREPs", got)
-			}
-		})
-	}
-}
-
-func TestDataEstablishesWithoutRTU(t *testing.T) {
-	a, b := pair(t)
-	active, _ := a.dial(rxetest.Addr, 4002)
-	passive := b.expect(signalling.Requested).ID
-	b.accept(passive)
-	a.expect(signalling.Replied)
-	ok(t, errors.Join(b.NotifyData(passive), a.Establish(active), b.NotifyData(passive)))
-	b.quiet(true)
-	b.Release(passive)
-	a.expect(signalling.Disconnected)
-}
-
-func TestRejects(t *testing.T) {
-	a, b := pair(t)
-	a.dial(rxetest.Addr, 4002)
-	ok(t, b.Reject(b.expect(signalling.Requested).ID, []byte("limit")))
-	if event := a.expect(signalling.Rejected); event.Reason != signalling.RejectConsumer || unpadded(event.PrivateData) != "limit" {
-		t.Errorf("got %+v", event)
-	}
-	a.dial(rxetest.Addr, 4003)
-	if event := a.expect(signalling.Rejected); event.Reason != signalling.RejectNoListener {
-		t.Errorf("got %+v", event)
-	}
-}
-
-func TestRequestsWaitWithoutREJ(t *testing.T) {
-	a, b := pair(t)
-	rejects := kernelSent(t, "rej")
-	a.dial(rxetest.Addr, 4002)
-	if !rxetest.Readable(b.FDs()[1], rxetest.Patience) {
-		t.Fatal("the request woke nobody")
-	}
-	b.quiet(false)
-	first := b.expect(signalling.Requested)
-	b.Abandon(first.ID)
-	if b.Deadline().IsZero() {
-		t.Error("no deadline for the abandoned request")
-	}
-	b.quiet(false)
-	a.quiet(true)
-	again := b.expect(signalling.Requested)
-	if again.ID == first.ID || unpadded(again.PrivateData) != "req" {
-		t.Errorf("offered again as %+v", again)
-	}
-	b.accept(again.ID)
-	a.expect(signalling.Replied)
-	if got := kernelSent(t, "rej") - rejects; got != 0 {
-		t.Errorf("the kernel sent %d REJs", got)
-	}
-}
-
-func TestRequestsThatWereGivenUpAreNotOffered(t *testing.T) {
-	a, b := pair(t)
-	abandoned, _ := a.dial(rxetest.Addr, 4002)
-	b.Abandon(b.expect(signalling.Requested).ID)
-	unread, _ := a.dial(rxetest.Addr, 4002)
-	rxetest.Readable(b.FDs()[1], rxetest.Patience)
-	a.Release(abandoned)
-	a.Release(unread)
-	b.quiet(false)
-	b.quiet(true)
-	if !b.Deadline().IsZero() {
-		t.Error("a request is still held")
-	}
 }
 
 func TestListeners(t *testing.T) {
@@ -219,6 +115,6 @@ func TestFailedDialsReadAsWords(t *testing.T) {
 
 	other := openNode(t, port.Options{Device: "rxe1"}, 4003)
 	b.dial(rxetest.Addr, 4003) // arrives on rxe0
-	other.quiet(true)
+	other.quiet()
 	b.expect(signalling.Rejected)
 }

@@ -1,3 +1,4 @@
-// Package contract has only tests: one suite that real verbs and the fake must both pass,
-// so that what is shown over the fake holds on SoftRoCE too.
+// Package contract has only tests: the suites that hold the fake to the real thing, so that
+// what is shown over the fake holds on SoftRoCE too. One is for verbs. The other is for
+// signallers, and runs over librdmacm, over its fake, and over our own CM.
 package contract

@@ -2,9 +2,15 @@ package contract
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
+	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/ibcm"
+	"ipoibd/internal/rdma/signalling"
+	"ipoibd/internal/rdma/subnet"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/verbs"
 )
@@ -29,9 +35,13 @@ func TestFake(t *testing.T) {
 
 func openFake(t *testing.T, f *fake.Fabric, cfg fake.AdapterConfig, timed bool) *rig {
 	t.Helper()
-	adapter := f.AddAdapter(cfg)
+	return openAdapter(t, f, f.AddAdapter(cfg), cfg.Personality, timed)
+}
+
+func openAdapter(t *testing.T, f *fake.Fabric, adapter *fake.Adapter, is fake.Personality, timed bool) *rig {
+	t.Helper()
 	r := &rig{
-		T: t, dev: adapter.Open(), binding: adapter.Binding(), is: cfg.Personality, timed: timed,
+		T: t, dev: adapter.Open(), binding: adapter.Binding(), is: is, timed: timed,
 		pass: func(d time.Duration) { f.Advance(d) },
 		cut: func(*verbs.QPAttr) func() {
 			adapter.CutMidMessage()
@@ -45,4 +55,56 @@ func openFake(t *testing.T, f *fake.Fabric, cfg fake.AdapterConfig, timed bool) 
 		}
 	})
 	return r
+}
+
+func TestSignallersOnTheFake(t *testing.T) {
+	clauses := slices.Concat(signallingClauses, lossClauses)
+	t.Run("librdmacm", func(t *testing.T) {
+		runSignalling(t, clauses, func(t *testing.T) *meeting {
+			m, adapters := meetOnTheFake(t, likeLibrdmacm, func(p *party, _ *fake.Fabric, adapter *fake.Adapter) {
+				cfg := config.Default()
+				cfg.DSCP, cfg.AckTimeout, cfg.Backlog = dscp, ackTimeout, backlog
+				s, err := adapter.OpenRDMACM(cfg, &p.stats)
+				p.useRDMACM(s, err, adapter.Binding().GID.GID.Addr(), config.DefaultPort)
+			})
+			m.onWire = func(kind stats.Message) int { return adapters[0].KernelSent(kind) + adapters[1].KernelSent(kind) }
+			return m
+		})
+	})
+	t.Run("our own CM", func(t *testing.T) {
+		runSignalling(t, clauses, func(t *testing.T) *meeting {
+			m, _ := meetOnTheFake(t, likeOurOwn, useOurOwnCM)
+			m.onWire = func(kind stats.Message) int {
+				return int(m.a.stats.MessagesSent[kind].Load() + m.b.stats.MessagesSent[kind].Load())
+			}
+			return m
+		})
+	})
+}
+
+func meetOnTheFake(t *testing.T, is manner, listen func(*party, *fake.Fabric, *fake.Adapter)) (*meeting, []*fake.Adapter) {
+	t.Helper()
+	f := fake.New(1)
+	m := &meeting{T: t, manner: is, now: f.Now}
+	var adapters []*fake.Adapter
+	for _, p := range []**party{&m.a, &m.b} {
+		adapter := f.AddAdapter(fake.AdapterConfig{Personality: fake.RXE612})
+		*p = m.newParty(openAdapter(t, f, adapter, fake.RXE612, true))
+		listen(*p, f, adapter)
+		adapters = append(adapters, adapter)
+	}
+	m.setWire = adapters[1].SetCable
+	return m, adapters
+}
+
+func useOurOwnCM(p *party, f *fake.Fabric, adapter *fake.Adapter) {
+	const service = 0x99
+	port, binding := keep(p.rig, adapter.OpenMAD(), nil), adapter.Binding()
+	p.Signaller = keep(p.rig, ibcm.New(ibcm.Config{
+		Port: port, Binding: binding, NodeGUID: adapter.GUID(), QPN: service,
+		AckTimeout: ackTimeout, TrafficClass: dscp << 2, Stats: &p.stats, Rand: f.Rand(),
+	}), nil)
+	path := subnet.Path{Vector: adapter.Vector(), MTU: binding.Attr.MTU}
+	p.here, p.nobody = signalling.Target{Path: path, QPN: service}, signalling.Target{Path: path, QPN: service + 1}
+	p.address, p.hasRequest = binding.GID.GID.Addr(), port.Readable
 }

@@ -5,13 +5,17 @@ package contract
 import (
 	"net/netip"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/port"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
+	"ipoibd/internal/testing/rxetest"
 	"ipoibd/verbs"
 )
 
@@ -51,4 +55,37 @@ func TestSoftRoCE(t *testing.T) {
 func misdirectAcknowledgements(receiver *verbs.QPAttr) func() {
 	receiver.DestQPN = 0xfffffe
 	return func() {}
+}
+
+func TestLibrdmacm(t *testing.T) {
+	rxetest.Run(t, "modprobe rdma_ucm")
+	rxetest.NoLeaks(t, true)
+	runSignalling(t, signallingClauses, func(t *testing.T) *meeting { return meetInTheGuest(t, false) })
+	t.Run("over link-local addresses", func(t *testing.T) { wholeLife(meetInTheGuest(t, true)) })
+}
+
+// meetInTheGuest has a listen on the guest's address and b on any, each with a device context of its own.
+func meetInTheGuest(t *testing.T, linkLocal bool) *meeting {
+	t.Helper()
+	join := func(m *meeting, listen netip.Addr, number uint16) *party {
+		dev, binding, err := port.Open(port.Options{Device: rxetest.Device, Listen: listen, PKey: 0xffff, RDMACM: true, Discovers: true})
+		r := &rig{T: t, binding: binding, timed: true, pass: time.Sleep}
+		r.dev = keep(r, dev, err)
+		p, address := m.newParty(r), rxetest.Addr
+		if linkLocal {
+			address = binding.GID.GID.Addr()
+		}
+		s, err := kernelcm.Listen(kernelcm.Options{
+			Device: rxetest.Device, Binding: binding, Listen: netip.AddrPortFrom(listen, number), Discovers: true,
+			Backlog: backlog, DialTimeout: patience, TrafficClass: dscp << 2, AckTimeout: ackTimeout, Stats: &p.stats,
+		})
+		p.useRDMACM(s, err, address, number)
+		return p
+	}
+	m := &meeting{T: t, manner: likeLibrdmacm, now: time.Now, onWire: func(kind stats.Message) int {
+		count := rxetest.Must(os.ReadFile("/sys/class/infiniband/rxe0/ports/1/cm_tx_msgs/" + kind.String()))
+		return rxetest.Must(strconv.Atoi(strings.TrimSpace(string(count))))
+	}}
+	m.a, m.b = join(m, rxetest.Addr, 4001), join(m, netip.Addr{}, 4002)
+	return m
 }
