@@ -143,7 +143,7 @@ func (d *Device) trim(s Settings, up bool) error {
 	}
 	// Once more, since the old addresses may have taken routes with them.
 	surplus, err = d.addRoutes(s, up)
-	if err := cmp.Or(err, d.change("remove the route to %s from", d.rt.routeRequest, unix.RTM_DELROUTE, 0, surplus)); err != nil {
+	if err := cmp.Or(err, d.change("remove the route to %s from", routeMessage, unix.RTM_DELROUTE, 0, surplus)); err != nil {
 		return err
 	}
 	if s.MTU < link.Attrs().MTU {
@@ -170,11 +170,11 @@ func (d *Device) addAddresses(missing []netip.Prefix) error {
 	for _, prefix := range missing {
 		d.added[prefix] = true
 	}
-	return d.change("add address %s to", d.rt.addressRequest, unix.RTM_NEWADDR, exclusive, missing)
+	return d.change("add address %s to", addressMessage, unix.RTM_NEWADDR, exclusive, missing)
 }
 
 func (d *Device) removeAddresses(surplus []netip.Prefix) error {
-	return d.change("remove address %s from", d.rt.addressRequest, unix.RTM_DELADDR, 0, surplus)
+	return d.change("remove address %s from", addressMessage, unix.RTM_DELADDR, 0, surplus)
 }
 
 // addRoutes adds the routes that s needs, and returns those of ours that it does not.
@@ -192,7 +192,7 @@ func (d *Device) addRoutes(s Settings, up bool) (surplus []netip.Prefix, err err
 		return slices.ContainsFunc(routes, func(r route) bool { return r.destination == subnet && !r.marked })
 	})
 	missing, surplus := difference(mainTable(routes), slices.Concat(s.Routes, flushed))
-	return surplus, d.change("add a route to %s on", d.rt.routeRequest, unix.RTM_NEWROUTE, exclusive, missing)
+	return surplus, d.change("add a route to %s on", routeMessage, unix.RTM_NEWROUTE, exclusive, missing)
 }
 
 // difference returns what is wanted and not present, and what is present, ours and not wanted.
@@ -212,17 +212,18 @@ func difference(present map[netip.Prefix]bool, wanted []netip.Prefix) (missing, 
 	return missing, surplus
 }
 
-type requestMaker func(kind, flags int, index int32, prefix netip.Prefix) *nl.NetlinkRequest
+// message is the body of a request about one prefix of an interface.
+type message func(index int32, prefix netip.Prefix) []nl.NetlinkRequestData
 
-// change makes one kind of request for every prefix, and words the first failure.
-func (d *Device) change(action string, maker requestMaker, kind, flags int, prefixes []netip.Prefix) (first error) {
-	request := func(prefix netip.Prefix) *nl.NetlinkRequest { return maker(kind, flags, d.index.Load(), prefix) }
-	d.rt.forEach(prefixes, request, func(prefix netip.Prefix, err error) {
+// change makes one kind of request for every prefix. It goes on past a failure, and words the first.
+func (d *Device) change(action string, body message, kind, flags int, prefixes []netip.Prefix) (first error) {
+	for _, prefix := range prefixes {
+		_, err := d.rt.execute(kind, flags|unix.NLM_F_ACK, body(d.index.Load(), prefix)...)
 		alreadyRemoved := flags != exclusive && (errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EADDRNOTAVAIL))
-		if first == nil && !alreadyRemoved {
+		if first == nil && err != nil && !alreadyRemoved {
 			first = d.failed(fmt.Sprintf(action, prefix), withRemedy(err, prefix, d.config.Name))
 		}
-	})
+	}
 	return first
 }
 

@@ -209,10 +209,10 @@ func TestTenThousandRoutes(t *testing.T) {
 	}
 }
 
-func TestWholeBatchesOfRefusals(t *testing.T) {
+func TestManyRefusals(t *testing.T) {
 	d := running(t, 1, false)
 	other := open(t, Config{Name: "other0", Queues: 1})
-	s := Settings{MTU: 1500, Routes: manyPrefixes(5 * batchSize)}
+	s := Settings{MTU: 1500, Routes: manyPrefixes(320)}
 	must(t, other.Apply(s))
 	wantError(t, d.Apply(s), "route to 2001:db8:f::/64", "already has another")
 	if lacks := observe(t, d).Lacks(usual()) + observe(t, other).Lacks(s); lacks != "" {

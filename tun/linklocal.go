@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -42,20 +41,19 @@ func (d *Device) restoreLinkLocal() error {
 		d.linkLocal = netip.PrefixFrom(netip.AddrFrom16(random), 64)
 	}
 	// Without our mark, or it would be removed as an address that the settings lack.
-	return d.change("add address %s to", d.rt.unmarkedAddressRequest, unix.RTM_NEWADDR, exclusive, []netip.Prefix{d.linkLocal})
+	return d.change("add address %s to", unmarkedAddressMessage, unix.RTM_NEWADDR, exclusive, []netip.Prefix{d.linkLocal})
 }
 
 // madeLinkLocal reports whether IPv6 has started on the interface, in a mode that makes such an address.
 func (r *rtnetlink) madeLinkLocal(index int32) (bool, error) {
-	link := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	link.Index = index
-	bodies, err := r.request(unix.RTM_GETLINK, 0, link).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	bodies, err := r.execute(unix.RTM_GETLINK, 0, linkHeader(index))
 	if err != nil || len(bodies) == 0 {
 		return false, err
 	}
-	ipv6 := attribute(attribute(bodies[0], unix.SizeofIfInfomsg, unix.IFLA_AF_SPEC), 0, unix.AF_INET6)
-	conf := attribute(ipv6, 0, unix.IFLA_INET6_CONF)
-	return number(attribute(ipv6, 0, unix.IFLA_INET6_FLAGS))&flagIPv6Ready != 0 &&
+	families := attributes(attributes(bodies[0], unix.SizeofIfInfomsg)[unix.IFLA_AF_SPEC], 0)
+	ipv6 := attributes(families[unix.AF_INET6], 0)
+	conf := ipv6[unix.IFLA_INET6_CONF]
+	return number(ipv6[unix.IFLA_INET6_FLAGS])&flagIPv6Ready != 0 &&
 		number(conf[min(4*confDisableIPv6, len(conf)):]) == 0 &&
-		!slices.Equal(attribute(ipv6, 0, unix.IFLA_INET6_ADDR_GEN_MODE), []byte{addrGenModeNone}), nil
+		!slices.Equal(ipv6[unix.IFLA_INET6_ADDR_GEN_MODE], []byte{addrGenModeNone}), nil
 }

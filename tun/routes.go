@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -37,65 +38,44 @@ func (r route) hopBy(index int32) (hop, bool) {
 }
 
 func parseRoute(body []byte) (r route, ok bool) {
-	if len(body) < unix.SizeofRtMsg {
-		return r, false
-	}
-	header := nl.DeserializeRtMsg(body)
-	var destination netip.Addr
+	header, values := nl.DeserializeRtMsg(body), attributes(body, unix.SizeofRtMsg)
+	var everywhere netip.Addr
 	switch header.Family {
 	case unix.AF_INET:
-		destination = netip.IPv4Unspecified()
+		everywhere = netip.IPv4Unspecified()
 	case unix.AF_INET6:
-		destination = netip.IPv6Unspecified()
+		everywhere = netip.IPv6Unspecified()
 	}
-	if !destination.IsValid() || header.Type != unix.RTN_UNICAST || header.Flags&unix.RTM_F_CLONED != 0 {
+	if !everywhere.IsValid() || header.Type != unix.RTN_UNICAST || header.Flags&unix.RTM_F_CLONED != 0 {
 		return r, false
 	}
-	r.table, r.marked = uint32(header.Table), header.Protocol == protocol
-	var only hop
-	for kind, value := range attributes(body, unix.SizeofRtMsg) {
-		switch kind {
-		case unix.RTA_DST:
-			destination = address(value)
-		case unix.RTA_TABLE:
-			r.table = number(value)
-		case unix.RTA_PRIORITY:
-			r.metric = number(value)
-		case attrRouteNexthopID:
-			r.nexthopID = number(value)
-		case unix.RTA_MULTIPATH:
-			r.hops = parseMultipath(value)
-		default:
-			only.parse(kind, value)
+	r = route{
+		destination: netip.PrefixFrom(cmp.Or(address(values[unix.RTA_DST]), everywhere), int(header.Dst_len)),
+		table:       cmp.Or(number(values[unix.RTA_TABLE]), uint32(header.Table)),
+		metric:      number(values[unix.RTA_PRIORITY]),
+		marked:      header.Protocol == protocol,
+		nexthopID:   number(values[attrRouteNexthopID]),
+	}
+	for rest := values[unix.RTA_MULTIPATH]; len(rest) >= unix.SizeofRtNexthop; {
+		next := nl.DeserializeRtNexthop(rest).RtNexthop
+		if next.Len < unix.SizeofRtNexthop || int(next.Len) > len(rest) {
+			break
 		}
+		r.hops = append(r.hops, hop{next.Ifindex, gateway(attributes(rest[:next.Len], unix.SizeofRtNexthop))})
+		rest = rest[next.Len:]
 	}
-	if only.index != 0 {
-		r.hops = append(r.hops, only)
+	if index := int32(number(values[unix.RTA_OIF])); index != 0 {
+		r.hops = append(r.hops, hop{index, gateway(values)})
 	}
-	r.destination = netip.PrefixFrom(destination, int(header.Dst_len))
 	return r, r.destination.IsValid()
 }
 
-func (h *hop) parse(kind uint16, value []byte) {
-	switch kind {
-	case unix.RTA_OIF:
-		h.index = int32(number(value))
-	case unix.RTA_GATEWAY:
-		h.via = address(value)
-	case unix.RTA_VIA: // a gateway of the other family, after that family's number
-		h.via = address(value[min(2, len(value)):])
+func gateway(values map[uint16][]byte) netip.Addr {
+	var via netlink.Via // a gateway of the other family
+	if via.Decode(values[unix.RTA_VIA]) == nil {
+		return address(via.Addr)
 	}
-}
-
-func parseMultipath(value []byte) (hops []hop) {
-	for record := range records(value, unix.SizeofRtNexthop) {
-		h := hop{index: int32(number(record[4:]))}
-		for kind, value := range attributes(record, unix.SizeofRtNexthop) {
-			h.parse(kind, value)
-		}
-		hops = append(hops, h)
-	}
-	return hops
+	return address(values[unix.RTA_GATEWAY])
 }
 
 // routes returns the unicast routes of every table that have a next hop on the interface.
@@ -139,41 +119,26 @@ func (r *rtnetlink) resolveNexthops(routes []route) error {
 	if err != nil {
 		return err
 	}
-	hops, members := map[uint32]hop{}, map[uint32][]uint32{}
+	objects := map[uint32]map[uint16][]byte{}
 	for _, body := range bodies {
-		id, h, group := parseNexthop(body)
-		if group == nil {
-			hops[id], group = h, []uint32{id}
-		}
-		members[id] = group
+		values := attributes(body, len(nexthopFilter{}))
+		objects[number(values[unix.NHA_ID])] = values
 	}
 	for i, route := range routes {
-		if unresolved(route) {
-			for _, id := range members[route.nexthopID] {
-				routes[i].hops = append(routes[i].hops, hops[id])
-			}
+		if !unresolved(route) {
+			continue
+		}
+		members := objects[route.nexthopID][unix.NHA_GROUP]
+		if members == nil {
+			members = nl.Uint32Attr(route.nexthopID)
+		}
+		const memberSize = 8 // struct nexthop_grp, which begins with the ID
+		for member := range slices.Chunk(members, memberSize) {
+			values := objects[number(member)]
+			routes[i].hops = append(routes[i].hops, hop{int32(number(values[unix.NHA_OIF])), address(values[unix.NHA_GATEWAY])})
 		}
 	}
 	return nil
-}
-
-func parseNexthop(body []byte) (id uint32, h hop, group []uint32) {
-	const memberSize = 8 // struct nexthop_grp, which begins with the ID
-	for kind, value := range attributes(body, len(nexthopFilter{})) {
-		switch kind {
-		case unix.NHA_ID:
-			id = number(value)
-		case unix.NHA_OIF:
-			h.index = int32(number(value))
-		case unix.NHA_GATEWAY:
-			h.via = address(value)
-		case unix.NHA_GROUP:
-			for member := range slices.Chunk(value, memberSize) {
-				group = append(group, number(member))
-			}
-		}
-	}
-	return id, h, group
 }
 
 // bestRoutes keeps one route for each destination. A packet does not say which table chose
@@ -198,7 +163,7 @@ func bestRoutes(routes []route, index int32) []host.Route {
 	return best
 }
 
-func (r *rtnetlink) routeRequest(kind, flags int, index int32, prefix netip.Prefix) *nl.NetlinkRequest {
+func routeMessage(index int32, prefix netip.Prefix) []nl.NetlinkRequestData {
 	header := &nl.RtMsg{RtMsg: unix.RtMsg{
 		Family:   uint8(family(prefix.Addr())),
 		Dst_len:  uint8(prefix.Bits()),
@@ -207,7 +172,7 @@ func (r *rtnetlink) routeRequest(kind, flags int, index int32, prefix netip.Pref
 		Scope:    unix.RT_SCOPE_LINK,
 		Type:     unix.RTN_UNICAST,
 	}}
-	return r.request(kind, flags, header,
-		nl.NewRtAttr(unix.RTA_DST, prefix.Addr().AsSlice()),
-		nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(index))))
+	return []nl.NetlinkRequestData{
+		header, nl.NewRtAttr(unix.RTA_DST, prefix.Addr().AsSlice()), nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(index))),
+	}
 }

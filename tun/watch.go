@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/host"
@@ -27,7 +28,8 @@ type watcher struct {
 // Many changes may share one value; Observe tells what they came to.
 func (d *Device) Changes() <-chan struct{} { return d.watch.changes }
 
-// openWatcher returns a watcher whose run has to be started before its close.
+// openWatcher returns a watcher whose run has to be started before its close. The socket is
+// our own: the library's subscriptions end at an overflow, and its sockets allocate 64 KiB for each read.
 func openWatcher(index *atomic.Int32) (*watcher, error) {
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
 		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_NEXTHOP-1) |
@@ -95,11 +97,12 @@ func (w *watcher) concernsUs(datagram []byte) bool {
 	messages, err := syscall.ParseNetlinkMessage(datagram)
 	return err != nil || slices.ContainsFunc(messages, func(m syscall.NetlinkMessage) bool {
 		switch m.Header.Type {
-		case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR:
-			const indexOffset = 4 // in both ifinfomsg and ifaddrmsg
-			return len(m.Data) > indexOffset && int32(number(m.Data[indexOffset:])) == w.index.Load()
+		case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+			return nl.DeserializeIfInfomsg(m.Data).Index == w.index.Load()
+		case unix.RTM_NEWADDR:
+			return int32(nl.DeserializeIfAddrmsg(m.Data).Index) == w.index.Load()
 		case unix.RTM_NEWNETCONF, unix.RTM_DELNETCONF:
-			return int32(netconf(m.Data, attrNetconfIndex)) == w.index.Load()
+			return int32(number(attributes(m.Data, sizeofNetconfmsg)[attrNetconfIndex])) == w.index.Load()
 		case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 			r, ok := parseRoute(m.Data)
 			if _, ours := r.hopBy(w.index.Load()); ours || r.nexthopID != 0 && len(r.hops) == 0 {
