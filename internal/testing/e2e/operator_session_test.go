@@ -1,6 +1,6 @@
 //go:build lab
 
-package cli_test
+package e2e
 
 import (
 	"errors"
