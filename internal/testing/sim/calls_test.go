@@ -88,7 +88,7 @@ func TestEachCallFailsInTurn(t *testing.T) {
 	for _, s := range []setting{
 		{static, fake.RXE612, config.On}, {native, fake.Hardware, config.Off},
 		{native, fake.RXE61, config.On}, {discovered, fake.RXE612, config.Off}, {static, fake.Hardware, config.On},
-	}[:settings] {
+	}[:wanted.settings] {
 		var made [fake.CallCount]int
 		if _, err := simulate(seed, nil, func(w *world) { made = s.life(w, 0, 0) }); err != nil {
 			t.Fatalf("%+v failed in %v", s, err)
@@ -97,7 +97,7 @@ func TestEachCallFailsInTurn(t *testing.T) {
 			covered[call] = covered[call] || made[call] > 0
 			t.Run(fmt.Sprintf("%s-%s-%s/%v", s.style, s.is.Name, s.srq, call), func(t *testing.T) {
 				t.Parallel()
-				for _, nth := range occurrences(made[call], failuresPerCall()) {
+				for _, nth := range occurrences(made[call], wanted.failuresPerCall) {
 					story := func(w *world) { s.life(w, call, nth) }
 					if _, err := simulate(seed, nil, story); err != nil {
 						if testing.Verbose() {

@@ -15,6 +15,7 @@
 // Every 250th seed has 1,000 peers dial one node instead.
 //
 //	go test ./internal/testing/sim                                    # a few seeds
-//	go test -tags lab ./internal/testing/sim                          # 1,000, and the mutations
+//	go test -tags lab ./internal/testing/sim                          # 1,000
+//	go test -tags lab,soak ./internal/testing/sim                     # and the mutations
 //	IPOIBD_SIM_SEED=17 go test -run TestSeeds ./internal/testing/sim  # one, with its log
 package sim

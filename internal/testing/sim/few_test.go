@@ -1,12 +1,12 @@
-//go:build !lab
-
 package sim
 
-// The race detector has nothing to find in one goroutine, and makes it ten times as slow.
+// effort is how much of the simulation runs.
+type effort struct {
+	seeds           int
+	settings        int // of those in which each call fails in turn
+	failuresPerCall int // how many occurrences of each call are made to fail
+}
 
-const settings = 2
-
-func seeds() int { return 16 }
-
-// failuresPerCall is how many occurrences of each call are made to fail.
-func failuresPerCall() int { return 1 }
+// wanted is little, because the host tests run under the race detector, which has nothing to find in
+// one goroutine and makes it ten times as slow. TestAtLength raises it.
+var wanted = effort{seeds: 16, settings: 2, failuresPerCall: 1}

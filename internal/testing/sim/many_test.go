@@ -2,23 +2,17 @@
 
 package sim
 
-import "os"
+import (
+	"os"
+	"testing"
+)
 
-func soak() bool { return os.Getenv("IPOIBD_SOAK") == "1" }
-
-const settings = 5
-
-func seeds() int {
-	if soak() {
-		return 4000
+func TestAtLength(t *testing.T) {
+	defer func(little effort) { wanted = little }(wanted)
+	wanted = effort{seeds: 1000, settings: 5, failuresPerCall: 12}
+	if os.Getenv("IPOIBD_SOAK") == "1" {
+		wanted.seeds, wanted.failuresPerCall = 4000, 60
 	}
-	return 1000
-}
-
-// failuresPerCall is how many occurrences of each call are made to fail.
-func failuresPerCall() int {
-	if soak() {
-		return 60
-	}
-	return 12
+	t.Run("seeds", TestSeeds)
+	t.Run("calls", TestEachCallFailsInTurn)
 }

@@ -1,4 +1,4 @@
-//go:build lab
+//go:build lab && soak
 
 package sim
 
@@ -34,7 +34,7 @@ func TestMutationsAreCaught(t *testing.T) {
 			must(0, os.WriteFile(mutant, []byte(strings.Replace(source, m.old, m.new, 1)), 0o600))
 			must(0, os.WriteFile(overlay, must(json.Marshal(map[string]map[string]string{"Replace": {original: mutant}})), 0o600))
 
-			cmd := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-tags=lab", "-vet=off", "-count=1", "-run=^TestSeeds$", ".")
+			cmd := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-tags=lab", "-vet=off", "-count=1", "-run=^TestAtLength$/^seeds$", ".")
 			cmd.Env = append(os.Environ(), seedVariable+"=", "IPOIBD_SOAK=")
 			out, err := cmd.CombinedOutput()
 			failure := regexp.MustCompile(`seed \d+ failed in .*`).Find(out)

@@ -50,7 +50,7 @@ func TestSeeds(t *testing.T) {
 		return
 	}
 	var seen stats.Set
-	each(t, seeds(), func(i int) error {
+	each(t, wanted.seeds, func(i int) error {
 		seed := uint64(i + 1)
 		w, err := simulate(seed, nil, storyOf(seed))
 		if err != nil {
@@ -65,7 +65,7 @@ func TestSeeds(t *testing.T) {
 		}
 		return nil
 	})
-	if !t.Failed() && seeds() >= 1000 {
+	if !t.Failed() && wanted.seeds >= 1000 {
 		checkReach(t, &seen)
 	}
 }
