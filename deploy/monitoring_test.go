@@ -27,7 +27,6 @@ func TestPrometheusScrapesTheDaemon(t *testing.T) {
 	binary := lab.Build(t, "./cmd/ipoibd")
 	lab.ToolRoot(t)
 	plain := lab.Options{Modules: []string{"rdma_ucm"}}
-	l := lab.New(t, plain)
 
 	// The watched guest gets a second card that leads nowhere but from one port of the host's loopback.
 	target, watched := freePort(t), plain
@@ -35,7 +34,8 @@ func TestPrometheusScrapesTheDaemon(t *testing.T) {
 		"-netdev", "user,id=scrape,restrict=on,ipv6=off,net=203.0.113.0/24,hostfwd=tcp:" + target + "-203.0.113.15:9755",
 		"-device", "virtio-net-pci,netdev=scrape,romfile=",
 	}
-	peer, node := l.Guests[0], l.Add(watched)
+	l := lab.New(t, plain, watched)
+	peer, node := l.Guests[0], l.Guests[1]
 	node.Run("ip address add 203.0.113.15/24 dev eth1 && ip link set eth1 up")
 	peer.Start("%s --address 198.51.100.1/24", peer.Install(binary))
 	node.Start("%s --address 198.51.100.2/24 --metrics-listen :9755 --metrics-per-peer", node.Install(binary))

@@ -1,4 +1,4 @@
-# Installing and packaging. The top Makefile includes this file and provides `build`.
+# Installing and packaging. The top Makefile includes this file and provides `build` and install-tool.
 
 PREFIX ?= /usr/local
 # NetworkManager, unlike systemd, does not look under /usr/local.
@@ -22,8 +22,7 @@ install: $(if $(and $(filter 0,$(shell id -u)),$(wildcard bin/ipoibd),$(SUDO_USE
 	@[ -n "$(DESTDIR)" ] || echo "Installed. Before the first start: systemd-sysusers && systemctl daemon-reload"
 
 package: build ## Build dist/ipoibd_*.deb
-	@[ -x "$(NFPM)" ] || { echo "building nfpm $(NFPM_VERSION)"; \
-		GOBIN="$$(dirname "$(NFPM)")" CGO_ENABLED=0 go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION); }
+	@export CGO_ENABLED=0; $(call install-tool,$(NFPM),github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION))
 	@mkdir -p "$(DIST)"
 	root=$$(mktemp -d) && trap 'rm -rf "$$root"' EXIT && \
 		DESTDIR="$$root" PREFIX=/usr NETWORKMANAGER_DIR=/usr/lib/NetworkManager/conf.d deploy/install bin/ipoibd && \

@@ -107,10 +107,7 @@ func survives(s server, peer *lab.Guest, upgrade string) {
 	s.Run("ip route add 203.0.113.0/24 via %s", peerAddress)
 	s.Run("ip link add vxlan0 up type vxlan id 1 dev ipoib0 remote %s dstport 4789", peerAddress)
 	index := s.ReadFile("/sys/class/net/ipoib0/ifindex")
-	// At full speed the stream would leave systemd no CPU time.
-	peer.Run("tc qdisc add dev ipoib0 root tbf rate 2mbit burst 256k limit 1m")
-	stream := peer.StartStream(s.Guest, serverAddress, 0)
-	awaitProgress(s.t, stream)
+	stream := startSlowStream(s, peer)
 
 	across := func(name string, disturb func(s server, pid string)) {
 		s.step(name, func(s server) {
@@ -138,9 +135,22 @@ func survives(s server, peer *lab.Guest, upgrade string) {
 	})
 	s.wantProperty("NRestarts", "2")
 
-	peer.Run("tc qdisc change dev ipoib0 root tbf rate 1gbit burst 256k limit 1m")
-	stream.Finish()
+	finishSlowStream(peer, stream)
 	s.Run("rm -r /etc/systemd/system/%s.d && systemctl daemon-reload", unit)
+}
+
+// startSlowStream holds the stream back, because at full speed it would leave systemd no CPU time.
+func startSlowStream(s server, peer *lab.Guest) *lab.Stream {
+	s.t.Helper()
+	peer.Run("tc qdisc add dev ipoib0 root tbf rate 2mbit burst 256k limit 1m")
+	stream := peer.StartStream(s.Guest, serverAddress, 0)
+	awaitProgress(s.t, stream)
+	return stream
+}
+
+func finishSlowStream(peer *lab.Guest, stream *lab.Stream) (bytes int64) {
+	peer.Run("tc qdisc change dev ipoib0 root tbf rate 1gbit burst 256k limit 1m")
+	return stream.Finish()
 }
 
 func awaitProgress(t *testing.T, stream *lab.Stream) {

@@ -109,12 +109,13 @@ func Build(t TB, pkg string) string {
 }
 
 // build runs `go VERB -o bin/lab/NAME ARGS`. Keeping the file lets go skip the link next time.
+// With -trimpath it shares compiled packages with `make build`, and with clones in other directories.
 func build(t TB, name string, env []string, verb string, args ...string) string {
 	t.Helper()
 	root := Root(t)
 	path, err := binaries.get(name, func() (string, error) {
 		path := filepath.Join(root, "bin", "lab", name)
-		cmd := exec.Command("go", append([]string{verb, "-buildvcs=false", "-ldflags=-w", "-o", path}, args...)...)
+		cmd := exec.Command("go", append([]string{verb, "-trimpath", "-buildvcs=false", "-ldflags=-w", "-o", path}, args...)...)
 		cmd.Dir, cmd.Env = root, append(os.Environ(), env...)
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return "", fmt.Errorf("%s: %w\n%s", cmd, err, out)
