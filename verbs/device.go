@@ -181,13 +181,15 @@ func (d *Device) Port(port uint8) (PortAttr, error) {
 		return PortAttr{}, err
 	}
 	return PortAttr{
-		Active:     attr.state == C.IBV_PORT_ACTIVE,
-		State:      portState(attr.state),
-		InfiniBand: attr.link_layer != C.IBV_LINK_LAYER_ETHERNET,
-		MTU:        MTU(attr.active_mtu),
-		LID:        LID(attr.lid),
-		SMLID:      LID(attr.sm_lid),
-		SMSL:       uint8(attr.sm_sl),
+		Active:      attr.state == C.IBV_PORT_ACTIVE,
+		State:       portState(attr.state),
+		InfiniBand:  attr.link_layer != C.IBV_LINK_LAYER_ETHERNET,
+		MTU:         MTU(attr.active_mtu),
+		LID:         LID(attr.lid),
+		SMLID:       LID(attr.sm_lid),
+		SMSL:        uint8(attr.sm_sl),
+		LMC:         uint8(attr.lmc),
+		GRHRequired: attr.link_layer != C.IBV_LINK_LAYER_ETHERNET && attr.flags&C.IBV_QPF_GRH_REQUIRED != 0,
 	}, nil
 }
 

@@ -75,13 +75,18 @@ type DeviceAttr struct {
 
 // PortAttr is the present state of a port.
 type PortAttr struct {
-	Active     bool
-	State      string // as ibv_devinfo prints it, for messages
-	InfiniBand bool   // the link layer; otherwise Ethernet
-	MTU        MTU    // the active one
-	LID, SMLID LID
-	SMSL       uint8
+	Active      bool
+	State       string // as ibv_devinfo prints it, for messages
+	InfiniBand  bool   // the link layer; otherwise Ethernet
+	MTU         MTU    // the active one
+	LID, SMLID  LID
+	SMSL        uint8
+	LMC         uint8 // the port has 2^LMC LIDs, from LID up
+	GRHRequired bool  // every address needs a GRH, as on a virtual function
 }
+
+// BaseLID returns the first LID of the port that has lid, if its LMC is like this one's.
+func (a PortAttr) BaseLID(lid LID) LID { return lid >> a.LMC << a.LMC }
 
 // GIDEntry is one filled row of a port's GID table.
 type GIDEntry struct {
