@@ -49,13 +49,17 @@ type Event struct {
 	Reason      uint16        // Rejected: the code in the REJ
 	SRQ         bool          // ConnectRequest, ConnectResponse: the other side's SRQ bit
 	PrivateData []byte        // padded with zeros
+
+	Group verbs.AddressVector // MulticastJoin: the way to the group
+	QKey  verbs.QKey          // MulticastJoin
 }
 
 // Channel delivers the events of its IDs.
 type Channel struct {
-	channel *C.struct_rdma_event_channel // nil once closed
-	fd      int
-	ids     map[*C.struct_rdma_cm_id]*ID
+	channel  *C.struct_rdma_event_channel // nil once closed
+	fd       int
+	ids      map[*C.struct_rdma_cm_id]*ID
+	failures []Event // from the resolver, at most one for each ID; guarded by library
 }
 
 // NewChannel opens a channel. It fails with ENODEV while the host has no RDMA device.
@@ -78,18 +82,30 @@ func (c *Channel) FD() int { return c.fd }
 
 // Next returns a pending event.
 func (c *Channel) Next() (event Event, ok bool, err error) {
-	const op = "rdma_get_cm_event"
 	if c.channel == nil {
-		return Event{}, false, errClosed(op)
+		return Event{}, false, errClosed("rdma_get_cm_event")
 	}
 	library.Lock()
 	defer library.Unlock()
+	for {
+		if len(c.failures) > 0 {
+			event, c.failures = c.failures[0], c.failures[1:]
+		} else if event, ok, err = c.nextLocked(); !ok {
+			return Event{}, false, err
+		}
+		if event.ID != nil && event.ID.id != nil { // it may have been closed while the resolver had it
+			return event, true, nil
+		}
+	}
+}
+
+func (c *Channel) nextLocked() (event Event, ok bool, err error) {
 	var raw *C.struct_rdma_cm_event
 	if rc, errno := C.rdma_get_cm_event(c.channel, &raw); rc != 0 { //nolint:gocritic // it sees cgo's generated code
 		if errors.Is(errno, syscall.EAGAIN) {
 			return Event{}, false, nil
 		}
-		return Event{}, false, check(op, rc, errno)
+		return Event{}, false, check("rdma_get_cm_event", rc, errno)
 	}
 	defer C.rdma_ack_cm_event(raw)
 	watchLocked(raw.id.verbs)
@@ -105,6 +121,10 @@ func (c *Channel) Next() (event Event, ok bool, err error) {
 		event.Errno = syscall.ENODEV
 	case raw.status < 0:
 		event.Errno = syscall.Errno(-raw.status)
+	}
+	if event.Type == MulticastJoin || event.Type == MulticastError { // whose private data is no data
+		event.Group, event.QKey = groupOf(raw)
+		return event, true, nil
 	}
 	param := C.conn_param(raw)
 	event.SRQ = param.srq != 0
@@ -128,7 +148,7 @@ func (c *Channel) Close() (err error) {
 	for _, id := range c.ids {
 		err = cmp.Or(err, id.Close())
 	}
-	C.rdma_destroy_event_channel(c.channel)
+	destroyChannel(c.channel)
 	c.channel = nil
 	releaseRemovedDevices()
 	return err

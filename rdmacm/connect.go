@@ -120,24 +120,11 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, error) {
 		return verbs.QPAttr{}, err
 	}
 	const psnMask = 1<<24 - 1 // the kernel draws 32 random bits
-	path := raw.ah_attr
 	return verbs.QPAttr{
-		State:     state,
-		Port:      uint8(raw.port_num),
-		PKeyIndex: uint16(raw.pkey_index),
-		Path: verbs.AddressVector{
-			Port:           uint8(path.port_num),
-			DLID:           verbs.LID(path.dlid),
-			SL:             uint8(path.sl),
-			SourcePathBits: uint8(path.src_path_bits),
-			StaticRate:     uint8(path.static_rate),
-			Global:         path.is_global != 0,
-			DGID:           verbs.GID(path.grh.dgid),
-			GIDIndex:       uint8(path.grh.sgid_index),
-			HopLimit:       uint8(path.grh.hop_limit),
-			TrafficClass:   uint8(path.grh.traffic_class),
-			FlowLabel:      uint32(path.grh.flow_label),
-		},
+		State:       state,
+		Port:        uint8(raw.port_num),
+		PKeyIndex:   uint16(raw.pkey_index),
+		Path:        vectorOf(raw.ah_attr),
 		PathMTU:     verbs.MTU(raw.path_mtu),
 		DestQPN:     verbs.QPN(raw.dest_qp_num),
 		RecvPSN:     verbs.PSN(raw.rq_psn & psnMask),
@@ -147,4 +134,20 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, error) {
 		RetryCount:  uint8(raw.retry_cnt),
 		RNRRetry:    uint8(raw.rnr_retry),
 	}, nil
+}
+
+func vectorOf(path C.struct_ibv_ah_attr) verbs.AddressVector {
+	return verbs.AddressVector{
+		Port:           uint8(path.port_num),
+		DLID:           verbs.LID(path.dlid),
+		SL:             uint8(path.sl),
+		SourcePathBits: uint8(path.src_path_bits),
+		StaticRate:     uint8(path.static_rate),
+		Global:         path.is_global != 0,
+		DGID:           verbs.GID(path.grh.dgid),
+		GIDIndex:       uint8(path.grh.sgid_index),
+		HopLimit:       uint8(path.grh.hop_limit),
+		TrafficClass:   uint8(path.grh.traffic_class),
+		FlowLabel:      uint32(path.grh.flow_label),
+	}
 }

@@ -16,13 +16,15 @@ type ID struct {
 }
 
 // NewID makes an ID in the TCP port space.
-func (c *Channel) NewID() (*ID, error) {
+func (c *Channel) NewID() (*ID, error) { return c.newID(C.RDMA_PS_TCP) }
+
+func (c *Channel) newID(space C.enum_rdma_port_space) (*ID, error) {
 	const op = "rdma_create_id"
 	if c.channel == nil {
 		return nil, errClosed(op)
 	}
 	var raw *C.struct_rdma_cm_id
-	if rc, errno := C.rdma_create_id(c.channel, &raw, nil, C.RDMA_PS_TCP); rc != 0 { //nolint:gocritic // it sees cgo's generated code
+	if rc, errno := C.rdma_create_id(c.channel, &raw, nil, space); rc != 0 { //nolint:gocritic // it sees cgo's generated code
 		return nil, check(op, rc, errno)
 	}
 	return c.adopt(raw), nil
@@ -38,8 +40,7 @@ func (id *ID) Close() error {
 	delete(id.channel.ids, raw)
 	library.Lock()
 	defer library.Unlock()
-	rc, errno := C.rdma_destroy_id(raw)
-	return check("rdma_destroy_id", rc, errno)
+	return destroyIDLocked(raw)
 }
 
 // call runs a function of the library on an ID that is still open.
@@ -112,6 +113,10 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
+	return id.bind(local)
+}
+
+func (id *ID) bind(local *C.struct_sockaddr) error {
 	return id.call("rdma_bind_addr", func() (C.int, error) {
 		library.Lock()
 		defer library.Unlock()
@@ -143,6 +148,10 @@ func (id *ID) ResolveAddr(from netip.Addr, to netip.AddrPort, timeout time.Durat
 	if err != nil {
 		return err
 	}
+	return id.resolve(local, remote, timeout)
+}
+
+func (id *ID) resolve(local, remote *C.struct_sockaddr, timeout time.Duration) error {
 	return id.call("rdma_resolve_addr", func() (C.int, error) {
 		rc, errno := C.rdma_resolve_addr(id.id, local, remote, C.int(timeout.Milliseconds()))
 		return rc, errno
@@ -150,6 +159,7 @@ func (id *ID) ResolveAddr(from netip.Addr, to netip.AddrPort, timeout time.Durat
 }
 
 // ResolveRoute follows AddrResolved, and ends in RouteResolved or RouteError.
+// Where ibacm runs it waits for that, with no timeout: see StartResolveRoute.
 func (id *ID) ResolveRoute(timeout time.Duration) error {
 	return id.call("rdma_resolve_route", func() (C.int, error) {
 		rc, errno := C.rdma_resolve_route(id.id, C.int(timeout.Milliseconds()))
