@@ -10,7 +10,8 @@ import (
 	"ipoibd/verbs"
 )
 
-// Sender is what a received datagram says of its origin: a GID if it has a GRH, else a LID.
+// Sender is what a received datagram says of its origin: a GID if it has a GRH, else the
+// first LID of its port.
 type Sender struct {
 	GID verbs.GID
 	LID verbs.LID
@@ -76,7 +77,7 @@ func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
 		return
 	}
 
-	sender := Sender{LID: done.SourceLID, QPN: done.SourceQPN}
+	sender := Sender{LID: r.path.cfg.Binding.Attr.BaseLID(done.SourceLID), QPN: done.SourceQPN}
 	if done.HasGRH {
 		sender = Sender{GID: sourceGID(buf), QPN: done.SourceQPN}
 	}

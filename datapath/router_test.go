@@ -182,7 +182,7 @@ func TestUnresolvedHopsAreBounded(t *testing.T) {
 
 func TestMulticast(t *testing.T) {
 	a, b := pair(t, fake.Hardware, withDatagrams)
-	mgid := wire.MulticastGroup(0xffff, groupAddr)
+	mgid := wire.Groups{PKey: 0xffff}.Multicast(groupAddr)
 	a.must(a.Attach(mgid, 0))
 	a.must(b.Attach(mgid, 0))
 	to, err := a.NewDestination(verbs.AddressVector{Port: 1, Global: true, DGID: mgid}, verbs.MulticastQPN, verbs.MTU1024)

@@ -12,6 +12,7 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/ibcm"
 	"ipoibd/internal/rdma/kernelcm"
+	"ipoibd/internal/rdma/kernelsa"
 	"ipoibd/internal/rdma/mad/umad"
 	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/rdma/roce"
@@ -76,10 +77,12 @@ func OpenPort(cfg config.Config, counters *stats.Set, wake func()) (*Port, error
 		if cfg.CM == config.Native {
 			return p.listenNative(cfg, udQPN, counters)
 		}
-		return p.listenRDMACM(cfg, counters)
+		return p.listenRDMACM(cfg, counters, wake)
 	}
 	switch {
 	case !cfg.Discovers():
+	case options.NeedsKernelInterface(binding.Attr):
+		err = p.openKernelSA(cfg, wake)
 	case binding.Attr.InfiniBand:
 		err = p.openSA(cfg, counters)
 	default:
@@ -92,7 +95,7 @@ func OpenPort(cfg config.Config, counters *stats.Set, wake func()) (*Port, error
 	return p, nil
 }
 
-func (p *Port) listenRDMACM(cfg config.Config, counters *stats.Set) (signalling.Signaller, error) {
+func (p *Port) listenRDMACM(cfg config.Config, counters *stats.Set, wake func()) (signalling.Signaller, error) {
 	signaller, err := kernelcm.Listen(kernelcm.Options{
 		Device:       p.Device.Attr().Name,
 		Binding:      p.Binding,
@@ -104,6 +107,7 @@ func (p *Port) listenRDMACM(cfg config.Config, counters *stats.Set) (signalling.
 		TrafficClass: trafficClass(cfg),
 		AckTimeout:   cfg.AckTimeout,
 		Stats:        counters,
+		Wake:         wake,
 	})
 	if err != nil {
 		return nil, err
@@ -129,6 +133,28 @@ func (p *Port) listenNative(cfg config.Config, udQPN verbs.QPN, counters *stats.
 		Stats:        counters,
 		Rand:         newRand(),
 	}), nil
+}
+
+func (p *Port) openKernelSA(cfg config.Config, wake func()) error {
+	gids, err := p.Device.GIDs()
+	if err != nil {
+		return err
+	}
+	client, err := kernelsa.Open(kernelsa.Options{
+		Binding: p.Binding,
+		Interface: func() (int, error) {
+			found, err := port.KernelInterfaceOf(gids, p.Binding.PKey)
+			return found.Index, err
+		},
+		ServiceLevel: cfg.ServiceLevel,
+		TrafficClass: trafficClass(cfg),
+		Wake:         wake,
+	})
+	if err != nil {
+		return err
+	}
+	p.Subnet, p.FDs, p.Owned = client, append(p.FDs, client.FD()), append(p.Owned, client)
+	return nil
 }
 
 func (p *Port) openSA(cfg config.Config, counters *stats.Set) error {

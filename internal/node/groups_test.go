@@ -16,7 +16,7 @@ var groupAddr = netip.MustParseAddr("233.252.0.1")
 
 func TestAFailedJoinShowsAndHeals(t *testing.T) {
 	for name, refused := range map[string]verbs.GID{
-		"broadcast": wire.BroadcastGroup(0xffff), "multicast": wire.MulticastGroup(0xffff, groupAddr),
+		"broadcast": wire.Groups{PKey: 0xffff}.Broadcast(), "multicast": wire.Groups{PKey: 0xffff}.Multicast(groupAddr),
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)

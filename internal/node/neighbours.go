@@ -9,8 +9,10 @@ import (
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
+	"ipoibd/internal/node/paths"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/report/stats"
@@ -36,21 +38,36 @@ func (n *Node) startDiscovery() {
 	} else {
 		self.Advert.Port = n.cfg.Listen.Port()
 	}
-	n.neighbours = neighbour.New(neighbour.Config{Self: self, PKey: n.Binding.PKey, Stats: n.Stats, Rand: n.Rand}, link{n})
+	groups := wire.Groups{PKey: n.Binding.PKey, Apart: n.cfg.Port().NeedsKernelInterface(n.Binding.Attr)}
+	n.paths = paths.New(paths.Config{Subnet: n.Subnet, Port: n.Binding.Attr, Stats: n.Stats, Rand: n.Rand})
+	n.manager = paths.NewWatch(n.paths, n.Binding.GID.GID, groups.Broadcast(), n.Log)
+	n.neighbours = neighbour.New(neighbour.Config{Self: self, Groups: groups, Stats: n.Stats, Rand: n.Rand}, link{n})
 	n.groups = multicast.New(multicast.Config{
-		PKey: n.Binding.PKey, Path: n.path, Datagrams: n.datagrams, Subnet: n.Subnet, Stats: n.Stats, Log: n.Log,
+		Groups: groups, Path: n.path, Datagrams: n.datagrams, Subnet: n.Subnet, Stats: n.Stats, Log: n.Log,
 		LinkUp: func(broadcast subnet.Event) error {
 			n.fail(n.datagrams.SetLink(broadcast.QKey, broadcast.Path.MTU))
 			return n.failure
 		},
-		Heard: func() { n.neighbours.Announce(n.now) },
+		Joined: n.onBroadcastJoined,
 	})
 }
 
-// stepDiscovery returns when the groups next need a step.
+func (n *Node) onBroadcastJoined(err error, anew bool) {
+	if err != nil {
+		n.manager.Stop()
+		return
+	}
+	n.manager.Start(n.now)
+	if anew {
+		n.neighbours.Announce(n.now)
+	}
+}
+
+// stepDiscovery returns when it next has work.
 func (n *Node) stepDiscovery() time.Time {
 	for _, id := range n.suspects {
 		if p := n.peers.byID[id]; p != nil {
+			n.paths.Suspect(n.now, p.Link.GID)
 			for _, addr := range slices.Clone(p.addrs) {
 				n.neighbours.Revalidate(n.now, addr)
 			}
@@ -62,7 +79,7 @@ func (n *Node) stepDiscovery() time.Time {
 		ev, ok := n.Subnet.Poll(n.now)
 		switch {
 		case !ok:
-			return n.groups.Step(n.now)
+			return deadline.Earliest(n.groups.Step(n.now), deadline.Earliest(n.paths.Step(n.now), n.manager.Step(n.now)))
 		case ev.Type == subnet.JoinAnswered:
 			n.groups.Answered(n.now, ev)
 		default:
@@ -71,7 +88,8 @@ func (n *Node) stepDiscovery() time.Time {
 	}
 }
 
-// redoSubnet asks a new subnet manager for everything again. The old ways serve meanwhile.
+// redoSubnet asks a new subnet manager for the groups again, and for each path when it is next
+// needed. The old ways serve meanwhile.
 func (n *Node) redoSubnet() {
 	attr, err := n.Device.Port()
 	if err != nil {
@@ -79,15 +97,15 @@ func (n *Node) redoSubnet() {
 		return
 	}
 	n.Stats.Count(stats.EventSubnetChanged)
-	n.Log.Info("the subnet changed: joining groups and finding paths again")
+	n.Log.Info("the subnet changed: joining groups again")
 	n.Binding.Attr.SMLID, n.Binding.Attr.SMSL = attr.SMLID, attr.SMSL
 	n.Subnet.Reset(attr)
 	n.groups.Rejoin()
-	clear(n.peers.finding)
+	n.manager.Stop()
+	n.paths.Reset()
 	for _, p := range n.peers.learned {
-		if p.finding || p.way.IsOpen() {
-			p.finding = false
-			n.findPath(p)
+		if p.finding {
+			n.paths.Ask(n.now, p.Link.GID)
 		}
 	}
 }
@@ -101,23 +119,22 @@ func (n *Node) findHop(addr, source netip.Addr) {
 	}
 }
 
+// findPath opens the way to a peer that has none, at once if its path is remembered.
 func (n *Node) findPath(p *peer) {
-	if p.finding {
-		return
-	}
-	p.finding = true
-	gid := p.Link.GID
-	if n.peers.finding[gid] = append(n.peers.finding[gid], p); len(n.peers.finding[gid]) == 1 {
-		n.Subnet.FindPath(n.now, gid)
+	if path, known := n.paths.Find(n.now, p.Link.GID); !known || n.usePath(p, path) != nil {
+		p.finding = true
+		n.paths.Ask(n.now, p.Link.GID) // a failure is dealt with in onPath, outside the neighbour table
 	}
 }
 
 func (n *Node) onPath(ev subnet.Event) {
-	askers := n.peers.finding[ev.GID]
-	delete(n.peers.finding, ev.GID)
-	for _, p := range askers {
-		if !p.finding {
-			continue // forgotten meanwhile
+	n.paths.Answered(ev)
+	if n.manager.Answered(n.now, ev) {
+		n.redoSubnet()
+	}
+	for _, p := range n.peers.byPort[ev.GID] {
+		if !p.finding && (!p.way.IsOpen() || p.way.Path == ev.Path) {
+			continue
 		}
 		p.finding = false
 		err := ev.Err
@@ -151,7 +168,7 @@ func (n *Node) usePath(p *peer, path subnet.Path) error {
 func (n *Node) setSenders(p *peer, lid verbs.LID, owner *datapath.Peer) {
 	n.path.SetSender(datapath.Sender{GID: p.Link.GID, QPN: p.Link.QPN}, owner)
 	// LIDs get reassigned, and like hosts have like QPNs, so the pair may be another's by now.
-	switch sender := (datapath.Sender{LID: lid, QPN: p.Link.QPN}); {
+	switch sender := (datapath.Sender{LID: n.Binding.Attr.BaseLID(lid), QPN: p.Link.QPN}); {
 	case lid != 0 && owner != nil:
 		n.peers.byLID[sender] = p
 		n.path.SetSender(sender, owner)
@@ -230,13 +247,11 @@ func (n link) Send(to wire.LinkAddr, typ wire.EtherType, payload []byte) {
 }
 
 func (n link) Accepts(_ netip.Addr, from neighbour.Neighbour) bool {
-	p := n.peers.byPort[interfaceID{from.Link.GID, from.Link.QPN}]
-	if p == nil && len(n.peers.learned) >= maxLearnedPeers {
+	if n.peers.find(from.Link.GID, from.Link.QPN) == nil && len(n.peers.learned) >= maxLearnedPeers {
 		return false
 	}
-	// A port keeps its link address when it gets a new LID, and only its messages show that.
-	if p != nil && p.way.IsOpen() && n.Binding.Attr.InfiniBand && n.senderLID != 0 && n.senderLID != p.way.Path.Vector.DLID {
-		n.findPath(p)
+	if n.senderLID != 0 && n.Binding.Attr.InfiniBand {
+		n.paths.HeardFrom(n.now, from.Link.GID, n.senderLID)
 	}
 	// Whoever claims a configured address is heard, if allowed at all, but never sent to:
 	// the workers look among the configured peers first.
@@ -305,6 +320,9 @@ func (n link) InUse(ip netip.Addr) bool {
 	}
 	before := h.sent
 	h.sent = h.peer.datapath.Flow.Sent.Packets.Load()
+	if h.sent != before && !n.connects(h.peer) {
+		n.paths.Needed(n.now, h.peer.Link.GID)
+	}
 	return h.sent != before || n.conns.Peer(h.peer.id).Connections > 0
 }
 

@@ -22,6 +22,7 @@ import (
 	"ipoibd/internal/node/inspect"
 	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
+	"ipoibd/internal/node/paths"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
@@ -75,6 +76,8 @@ type Node struct {
 	// These are unset without discovery.
 	neighbours *neighbour.Table
 	groups     *multicast.Table
+	paths      *paths.Table
+	manager    *paths.Watch
 	hops       map[netip.Addr]*hop
 	suspects   []cm.PeerID
 	senderLID  verbs.LID // of the ARP or ND message in hand
@@ -118,7 +121,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 	}
 	n.inspector = inspect.New(inspect.Parts{
 		Device: n.Device, Binding: n.Binding, Path: n.path, Conns: n.conns,
-		Peers: directory{n}, Neighbours: n.neighbours, Groups: n.groups, Stats: n.Stats,
+		Peers: directory{n}, Neighbours: n.neighbours, Groups: n.groups, Manager: n.manager, Stats: n.Stats,
 	})
 	n.applyPeers()
 	n.logPlan(plan)
@@ -302,11 +305,15 @@ func (n *Node) onWorkerEvent(ev datapath.Event) {
 	case datapath.NeedHop:
 		n.findHop(ev.Addr, ev.Source)
 	case datapath.NeedConnection:
-		if id := cm.PeerID(ev.Peer.Tag); n.peers.byID[id] != nil {
-			n.conns.Demand(n.now, id, ev.Worker)
-		} else {
+		p := n.peers.byID[cm.PeerID(ev.Peer.Tag)]
+		if p == nil {
 			n.path.Unreachable(ev.Peer, ev.Worker)
+			return
 		}
+		if p.way.IsOpen() {
+			n.paths.Needed(n.now, p.Link.GID)
+		}
+		n.conns.Demand(n.now, p.id, ev.Worker)
 	case datapath.HoldsBuffers:
 		n.conns.CloseInbound(n.now, ev.Worker, cm.ConnID(ev.Conn.Tag))
 	case datapath.SRQExhausted:

@@ -42,27 +42,29 @@ type peer struct {
 
 func (p *peer) isStatic() bool { return p.underlay.IsValid() }
 
-// interfaceID tells learned peers apart. A node that restarts mostly gets a new one.
-type interfaceID struct {
-	gid verbs.GID
-	qpn verbs.QPN
-}
-
 type peerTable struct {
 	byID     map[cm.PeerID]*peer
 	byHost   map[netip.Addr][]*peer // configured, by underlay address
 	static   []*peer
 	learned  []*peer
-	byPort   map[interfaceID]*peer
+	byPort   map[verbs.GID][]*peer // learned; a node that restarts mostly gets a new QPN
 	byLID    map[datapath.Sender]*peer
-	finding  map[verbs.GID][]*peer // who waits for a path
 	lastID   cm.PeerID
 	forgetAt time.Time // the earliest of any peer
 }
 
 func (t *peerTable) init() {
-	t.byID, t.byPort, t.finding = map[cm.PeerID]*peer{}, map[interfaceID]*peer{}, map[verbs.GID][]*peer{}
-	t.byLID = map[datapath.Sender]*peer{}
+	t.byID, t.byPort, t.byLID = map[cm.PeerID]*peer{}, map[verbs.GID][]*peer{}, map[datapath.Sender]*peer{}
+}
+
+// find returns a learned peer, or nil.
+func (t *peerTable) find(gid verbs.GID, qpn verbs.QPN) *peer {
+	for _, p := range t.byPort[gid] {
+		if p.Link.QPN == qpn {
+			return p
+		}
+	}
+	return nil
 }
 
 func (n *Node) addPeer(name string, restricted bool) *peer {
@@ -171,11 +173,11 @@ func (n *Node) publish(routes *datapath.Routes) {
 
 // learn returns the peer with an interface, adding it if it is new.
 func (n *Node) learn(gid verbs.GID, qpn verbs.QPN) *peer {
-	p := n.peers.byPort[interfaceID{gid, qpn}]
+	p := n.peers.find(gid, qpn)
 	if p == nil {
 		p = n.addPeer(fmt.Sprintf("%v/%v", gid.Addr(), qpn), false)
 		p.Link = wire.LinkAddr{GID: gid, QPN: qpn}
-		n.peers.byPort[interfaceID{gid, qpn}] = p
+		n.peers.byPort[gid] = append(n.peers.byPort[gid], p)
 		n.peers.learned = append(n.peers.learned, p)
 		n.forgetAfter(p, orphanGrace)
 	}
@@ -222,7 +224,10 @@ func (n *Node) forgetLearned(p *peer) {
 		n.dropHop(addr)
 	}
 	n.closeWay(p)
-	delete(n.peers.byPort, interfaceID{p.Link.GID, p.Link.QPN})
+	gid := p.Link.GID
+	if n.peers.byPort[gid] = slices.DeleteFunc(n.peers.byPort[gid], func(o *peer) bool { return o == p }); len(n.peers.byPort[gid]) == 0 {
+		delete(n.peers.byPort, gid)
+	}
 	n.removePeer(p)
 }
 

@@ -5,7 +5,6 @@ package wire
 import (
 	"encoding/binary"
 	"fmt"
-	"net/netip"
 
 	"ipoibd/verbs"
 )
@@ -69,32 +68,3 @@ func (a LinkAddr) String() string { return fmt.Sprintf("%v/%v", a.GID, a.QPN) }
 
 // parseQPN reads the low 24 bits of four bytes.
 func parseQPN(b []byte) verbs.QPN { return verbs.QPN(binary.BigEndian.Uint32(b) & 0xffffff) }
-
-// BroadcastGroup returns the MGID of a partition's broadcast group (RFC 4391 §4.1).
-func BroadcastGroup(pkey verbs.PKey) verbs.GID {
-	mgid := groupPrefix(0x401b, pkey)
-	copy(mgid[12:], "\xff\xff\xff\xff")
-	return mgid
-}
-
-// MulticastGroup returns the MGID that carries an IP multicast group (RFC 4391 §4).
-func MulticastGroup(pkey verbs.PKey, group netip.Addr) verbs.GID {
-	ip := group.As16()
-	if group.Is4() {
-		mgid := groupPrefix(0x401b, pkey)
-		copy(mgid[12:], ip[12:])
-		mgid[12] &= 0x0f
-		return mgid
-	}
-	mgid := groupPrefix(0x601b, pkey)
-	copy(mgid[6:], ip[6:])
-	return mgid
-}
-
-// groupPrefix starts a transient group of link-local scope, under the full-membership P_Key.
-func groupPrefix(signature uint16, pkey verbs.PKey) verbs.GID {
-	mgid := verbs.GID{0xff, 0x12}
-	binary.BigEndian.PutUint16(mgid[2:], signature)
-	binary.BigEndian.PutUint16(mgid[4:], uint16(pkey)|0x8000)
-	return mgid
-}

@@ -55,9 +55,9 @@ func TestGroupVectors(t *testing.T) {
 		{0x7fff, "ff02::1:ff12:3456", "ff12:601b:ffff::1:ff12:3456"},
 		{0xffff, "ff3e:1:2:3:4:5:6:7", "ff12:601b:ffff:3:4:5:6:7"},
 	} {
-		got := BroadcastGroup(c.pkey)
+		got := Groups{PKey: c.pkey}.Broadcast()
 		if c.group != "" {
-			got = MulticastGroup(c.pkey, netip.MustParseAddr(c.group))
+			got = Groups{PKey: c.pkey}.Multicast(netip.MustParseAddr(c.group))
 		}
 		if got.String() != c.mgid {
 			t.Errorf("%q under %#x is %v, not %s", c.group, c.pkey, got, c.mgid)

@@ -9,6 +9,7 @@ import (
 	"ipoibd/datapath"
 	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
+	"ipoibd/internal/node/paths"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
@@ -46,6 +47,7 @@ type Parts struct {
 	Peers      Directory
 	Neighbours *neighbour.Table // nil without discovery
 	Groups     *multicast.Table // likewise
+	Manager    *paths.Watch     // likewise
 	Stats      *stats.Set
 }
 

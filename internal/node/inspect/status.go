@@ -34,6 +34,9 @@ func (in *Inspector) Status(now time.Time, peers bool) (link status.Link, proble
 	if link.Discovery {
 		link.Neighbours, link.DatagramMTU = n.Neighbours.Len(), n.Groups.MTU()
 		link.Groups, problems = n.Groups.Status()
+		if problem := n.Manager.Problem(); problem != "" {
+			problems = append(problems, problem)
+		}
 	}
 	if peers {
 		for _, p := range n.Peers.All() {

@@ -50,9 +50,11 @@ func (t *Table) Answered(now time.Time, ev subnet.Event) {
 		return
 	}
 	g.joined, g.asking, t.unsettled = true, false, true
-	err := ev.Err
+	anew, err := !g.way.IsOpen() || g.err != nil, ev.Err
 	if err == nil {
-		err = t.use(g, ev)
+		if err = t.use(g, ev); err != nil {
+			t.shut(g)
+		}
 	}
 	switch {
 	case err != nil:
@@ -65,8 +67,8 @@ func (t *Table) Answered(now time.Time, ev subnet.Event) {
 	if g.err != nil && err == nil {
 		t.cfg.Log.Info("joined a multicast group after all", "group", g.mgid)
 	}
-	if g.err = err; err == nil && g == t.broadcast() {
-		t.cfg.Heard()
+	if g.err = err; g == t.broadcast() {
+		t.cfg.Joined(err, anew)
 	}
 }
 
@@ -92,18 +94,15 @@ func (t *Table) use(g *group, ev subnet.Event) error {
 	return err
 }
 
+// failed leaves an open way open: without a subnet manager, switches keep their tables.
 func (t *Table) failed(now time.Time, g *group, cause error) {
 	t.cfg.Stats.Count(stats.EventJoinFailed)
-	if g.err == nil {
+	if g.err == nil || g.err.Error() != cause.Error() {
 		t.cfg.Log.Warn("could not join a multicast group", "group", g.mgid, "cause", cause)
 	}
 	g.due = now.Add(RejoinPeriod)
-	t.shut(g)
-	if g != t.broadcast() {
-		return
-	}
 	for _, other := range t.all {
-		if !other.way.IsOpen() {
+		if !other.way.IsOpen() && (other == g || g == t.broadcast()) {
 			t.shut(other)
 		}
 	}

@@ -17,20 +17,21 @@ import (
 )
 
 const (
-	// MaxSendOnly bounds the groups that we only send to; the oldest makes room.
-	// Those that we receive are bounded by the host's own limits and the adapter's.
-	MaxSendOnly = 256
+	// MaxSendOnly bounds the groups that we only send to; the oldest makes room. A subnet
+	// manager may allow a port no more than 128 in all. Those that we receive are bounded by
+	// the host's own limits and the adapter's.
+	MaxSendOnly = 64
 	// SendOnlyLifetime is how long such a group is kept. The next packet joins it again.
 	SendOnlyLifetime = 3 * time.Minute
 	// RejoinPeriod is the wait after a join that failed.
-	RejoinPeriod = 2 * time.Second
-	// maxAddrs bounds the IPv6 addresses of one MGID, which can differ in their top 48 bits.
-	maxAddrs = 16
+	RejoinPeriod = time.Second
+	// maxAddrs bounds the addresses that are sent to through one MGID.
+	maxAddrs = 256
 )
 
 // Config sets up a Table.
 type Config struct {
-	PKey      verbs.PKey
+	Groups    wire.Groups
 	Path      *datapath.Path
 	Datagrams *datagram.Port
 	Subnet    subnet.Service
@@ -38,8 +39,9 @@ type Config struct {
 	Log       *slog.Logger
 	// LinkUp is given the broadcast group's answer, and must call SetLink on Datagrams.
 	LinkUp func(subnet.Event) error
-	// Heard is called once what we broadcast can be heard.
-	Heard func()
+	// Joined is called when joining the broadcast group has ended, with its error if it failed.
+	// anew says that what we broadcast until now may not have been heard.
+	Joined func(err error, anew bool)
 }
 
 // Table holds a node's groups.
@@ -67,7 +69,7 @@ type group struct {
 // New returns a Table whose first Step joins the broadcast group.
 func New(cfg Config) *Table {
 	t := &Table{cfg: cfg, byMGID: map[verbs.GID]*group{}}
-	t.add(wire.BroadcastGroup(cfg.PKey)).receive = true
+	t.add(cfg.Groups.Broadcast()).receive = true
 	return t
 }
 
@@ -111,7 +113,7 @@ func (t *Table) Send(now time.Time, mgid verbs.GID, typ wire.EtherType, payload 
 func (t *Table) FindHop(now time.Time, addr netip.Addr) {
 	g := t.broadcast()
 	if addr != datapath.Broadcast {
-		g = t.groupFor(now, wire.MulticastGroup(t.cfg.PKey, addr))
+		g = t.groupFor(now, t.cfg.Groups.Multicast(addr))
 	}
 	if t.unusable(g) {
 		t.cfg.Path.ClearHop(addr, stats.DropNoMulticast)
@@ -133,7 +135,7 @@ func (t *Table) FindHop(now time.Time, addr netip.Addr) {
 func (t *Table) Listen(now time.Time, addrs []netip.Addr) {
 	wanted := map[verbs.GID]bool{t.broadcast().mgid: true}
 	for _, addr := range addrs {
-		mgid := wire.MulticastGroup(t.cfg.PKey, addr)
+		mgid := t.cfg.Groups.Multicast(addr)
 		wanted[mgid] = true
 		g := t.byMGID[mgid]
 		if g == nil {

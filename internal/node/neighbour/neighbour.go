@@ -11,7 +11,6 @@ import (
 	"ipoibd/internal/deadline"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
-	"ipoibd/verbs"
 )
 
 // The timers. A dead or restarted neighbour that is in use is noticed within
@@ -52,8 +51,8 @@ type Neighbour struct {
 
 // Config describes the local node.
 type Config struct {
-	Self Neighbour
-	PKey verbs.PKey
+	Self   Neighbour
+	Groups wire.Groups
 	// Stats counts duplicate addresses, and messages that are dropped as spoofed or not allowed.
 	// Malformed ones are the caller's to count.
 	Stats *stats.Set

@@ -56,7 +56,7 @@ func TestImpossibleSendersAreMalformed(t *testing.T) {
 		for ip, link := range map[netip.Addr]wire.LinkAddr{
 			group:   place(2, 20),
 			r.ip(2): place(2, verbs.MulticastQPN),
-			r.ip(3): {QPN: 20, GID: wire.BroadcastGroup(testPKey)},
+			r.ip(3): {QPN: 20, GID: wire.Groups{PKey: testPKey}.Broadcast()},
 			r.ip(4): {QPN: 20},
 		} {
 			if typ, payload := request(ip, link); a.Receive(r.now, typ, payload, verbs.GID{}) {

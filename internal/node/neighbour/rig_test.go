@@ -149,7 +149,7 @@ type node struct {
 func newNode(r *rig, link wire.LinkAddr) *node {
 	n := &node{rig: r, using: map[netip.Addr]bool{}, known: map[netip.Addr]Neighbour{}, waiting: map[netip.Addr]bool{}}
 	n.Table = New(Config{
-		Self: Neighbour{Link: link, Advert: wire.Advert{Port: 4755}}, PKey: testPKey,
+		Self: Neighbour{Link: link, Advert: wire.Advert{Port: 4755}}, Groups: wire.Groups{PKey: testPKey},
 		Stats: new(stats.Set), Rand: rand.New(rand.NewPCG(1, uint64(link.QPN))), Limit: r.limit,
 	}, n)
 	return n
@@ -169,8 +169,8 @@ func (n *node) hears(to wire.LinkAddr) bool {
 	if to.QPN != verbs.MulticastQPN {
 		return !n.cut && to == n.cfg.Self.Link
 	}
-	return !n.cut && (to.GID == wire.BroadcastGroup(testPKey) ||
-		slices.ContainsFunc(n.Groups(), func(g netip.Addr) bool { return to.GID == wire.MulticastGroup(testPKey, g) }))
+	return !n.cut && (to.GID == wire.Groups{PKey: testPKey}.Broadcast() ||
+		slices.ContainsFunc(n.Groups(), func(g netip.Addr) bool { return to.GID == wire.Groups{PKey: testPKey}.Multicast(g) }))
 }
 
 // note records an event, with the host number of its address.

@@ -58,9 +58,9 @@ func (t *Table) sendND(to wire.LinkAddr, m *wire.ND) {
 }
 
 func (t *Table) broadcast() wire.LinkAddr {
-	return wire.LinkAddr{QPN: verbs.MulticastQPN, GID: wire.BroadcastGroup(t.cfg.PKey)}
+	return wire.LinkAddr{QPN: verbs.MulticastQPN, GID: t.cfg.Groups.Broadcast()}
 }
 
 func (t *Table) multicast(group netip.Addr) wire.LinkAddr {
-	return wire.LinkAddr{QPN: verbs.MulticastQPN, GID: wire.MulticastGroup(t.cfg.PKey, group)}
+	return wire.LinkAddr{QPN: verbs.MulticastQPN, GID: t.cfg.Groups.Multicast(group)}
 }

@@ -55,8 +55,8 @@ func (s *Signaller) read(channel Channel) (Event, bool) {
 
 // elsewhere returns an error if id is bound to a port other than ours.
 func (s *Signaller) elsewhere(id ID) error {
-	if name, port := id.Device(); name != "" && (name != s.device || port != s.port) {
-		return fmt.Errorf("the route to the peer leaves through %s:%d, not %s:%d: correct the route, --listen or --device", name, port, s.device, s.port)
+	if name, port := id.Device(); name != "" && (name != s.device || port != s.binding.Port) {
+		return fmt.Errorf("the route to the peer leaves through %s:%d, not %s:%d: correct the route, --listen or --device", name, port, s.device, s.binding.Port)
 	}
 	return nil
 }
@@ -68,13 +68,15 @@ func (s *Signaller) translate(c *connection, raw Event) (signalling.Event, bool)
 	case rdmacm.AddrResolved:
 		err := s.elsewhere(c.cm)
 		if err == nil {
-			err = c.cm.ResolveRoute(s.resolveTimeout)
+			err = s.findRoute(c)
 		}
 		return signalling.Event{Type: signalling.Failed, Err: err}, err != nil
 	case rdmacm.RouteResolved:
+		s.rememberRoute(c)
 		return signalling.Event{Type: signalling.Resolved}, true
 	case rdmacm.ConnectResponse:
 		s.received(stats.REP)
+		s.trustRoute(c)
 		c.phase = replied
 		return signalling.Event{Type: signalling.Replied, SRQ: raw.SRQ, PrivateData: raw.PrivateData}, true
 	case rdmacm.Established:
@@ -93,6 +95,9 @@ func (s *Signaller) translate(c *connection, raw Event) (signalling.Event, bool)
 	case rdmacm.AddrError:
 		return failure(explainAddress(errno))
 	case rdmacm.RouteError:
+		if s.binding.Attr.InfiniBand {
+			return failure(fmt.Errorf("the subnet manager gave no path to the peer (%w): check with `sminfo` that one is running", errno))
+		}
 		return failure(fmt.Errorf("the fabric has no path to the peer (%w)", errno))
 	case rdmacm.Unreachable:
 		if c.phase == connecting || c.phase == accepted {

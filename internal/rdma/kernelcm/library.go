@@ -26,13 +26,18 @@ type ID interface {
 	SetReuseAddr(bool) error
 	SetAFOnly(bool) error
 	Bind(netip.AddrPort) error
+	BindIB(rdmacm.IBAddr) error
 	Listen(backlog int) error
 	Migrate(to Channel) error
 
 	ResolveAddr(from netip.Addr, to netip.AddrPort, timeout time.Duration) error
-	ResolveRoute(timeout time.Duration) error
+	ResolveIB(from, to rdmacm.IBAddr) error
+	StartResolveRoute(timeout time.Duration, wake func()) error
+	SetRoute(rdmacm.Route) error
+	Route() (rdmacm.Route, bool)
 	Device() (name string, port uint8)
 	Peer() netip.Addr
+	PeerGID() verbs.GID
 	QPAttr(verbs.QPState) (verbs.QPAttr, error)
 
 	Connect(rdmacm.Params) error

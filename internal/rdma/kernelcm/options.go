@@ -22,4 +22,6 @@ type Options struct {
 	TrafficClass uint8         // zero: the port's default
 	AckTimeout   uint8         // 4.096 µs × 2^n
 	Stats        *stats.Set
+	// Wake, unless nil, is called from another goroutine when Poll has work that FDs do not show.
+	Wake func()
 }

@@ -28,6 +28,12 @@ func (s *Signaller) listenOn(addr netip.AddrPort, backlog int) error {
 	if err != nil {
 		return err
 	}
+	if s.byGID {
+		if err = errors.Join(s.configure(id), id.BindIB(s.ownAddr(addr.Port()))); err != nil {
+			return err
+		}
+		return id.Listen(backlog)
+	}
 	dualStack := addr.Addr() == netip.IPv6Unspecified()
 	if err := errors.Join(s.configure(id), id.SetReuseAddr(true), id.SetAFOnly(!dualStack)); err != nil {
 		return err
@@ -103,6 +109,9 @@ func (s *Signaller) nextRequest() (signalling.Event, bool) {
 			SRQ:         raw.SRQ,
 			PrivateData: raw.PrivateData,
 		}}
+		if s.byGID {
+			c.request.From, c.request.PrivateData = raw.ID.PeerGID(), raw.PrivateData[min(ipHeaderLen, len(raw.PrivateData)):]
+		}
 		if s.offer(c) {
 			return c.request, true
 		}

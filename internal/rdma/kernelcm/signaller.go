@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
@@ -43,6 +44,9 @@ type connection struct {
 	cm    ID
 	phase phase
 
+	route *rdmacm.Route // that came with the target
+	asked bool          // the kernel was asked for the route
+
 	request  signalling.Event // what announced it, for Abandon to repeat
 	received time.Time        // when the request was first read
 	offerAt  time.Time        // when an abandoned request is offered again
@@ -52,7 +56,9 @@ type connection struct {
 type Signaller struct {
 	addressing
 	device         string
-	port           uint8
+	binding        hca.Binding
+	byGID          bool // see infiniband.go
+	wake           func()
 	tos            uint8
 	ackTimeout     uint8
 	resolveTimeout time.Duration
@@ -65,6 +71,7 @@ type Signaller struct {
 	lastID    signalling.ID
 	byID      map[signalling.ID]*connection
 	byCM      map[ID]*connection
+	routes    map[verbs.GID]*listedRoute
 	abandoned []*connection // in order of offerAt
 	now       time.Time
 	admit     bool
@@ -81,13 +88,19 @@ func ListenThrough(openChannel func() (Channel, error), o Options) (*Signaller, 
 	s := &Signaller{
 		addressing:     newAddressing(o),
 		device:         o.Device,
-		port:           o.Binding.Port,
+		binding:        o.Binding,
+		byGID:          o.Binding.Attr.InfiniBand && o.Discovers,
+		wake:           o.Wake,
+		routes:         map[verbs.GID]*listedRoute{},
 		tos:            o.TrafficClass,
 		ackTimeout:     o.AckTimeout,
 		resolveTimeout: max(o.DialTimeout, time.Second),
 		stats:          o.Stats,
 		byID:           map[signalling.ID]*connection{},
 		byCM:           map[ID]*connection{},
+	}
+	if s.wake == nil {
+		s.wake = func() {}
 	}
 	var err error
 	if s.requests, err = openChannel(); err != nil {
@@ -154,15 +167,21 @@ func (s *Signaller) Resolve(target signalling.Target) (signalling.ID, error) {
 	if err != nil {
 		return 0, err
 	}
-	from, to := s.route(target.Underlay)
-	if err = s.configure(id); err == nil {
-		err = id.ResolveAddr(from, to, s.resolveTimeout)
+	c := &connection{cm: id}
+	switch err = s.configure(id); {
+	case err != nil:
+	case s.byGID:
+		err = s.resolveGID(c, target)
+	default:
+		from, to := s.route(target.Underlay)
+		if err = id.ResolveAddr(from, to, s.resolveTimeout); err != nil {
+			err = explainAddress(err)
+		}
 	}
 	if err != nil {
 		_ = id.Close() // the first error is the one to report
-		return 0, explainAddress(err)
+		return 0, err
 	}
-	c := &connection{cm: id}
 	s.track(c)
 	return c.id, nil
 }
@@ -195,6 +214,9 @@ func (s *Signaller) step(id signalling.ID, m stats.Message, from, to phase, send
 
 // Connect sends the REQ.
 func (s *Signaller) Connect(id signalling.ID, params signalling.Params) error {
+	if s.byGID {
+		params.PrivateData = append(make([]byte, ipHeaderLen), params.PrivateData...)
+	}
 	return s.step(id, stats.REQ, resolving, connecting, func(cm ID) error { return cm.Connect(rdmacm.Params(params)) })
 }
 

@@ -38,7 +38,6 @@ func hostAddresses(dump func() ([]netlink.Link, []netlink.Addr, error)) ([]Addre
 }
 
 func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []Address) {
-	const ipoibAddrLen = 20 // flags, QPN, subnet prefix, port GUID
 	byIndex := map[int]*netlink.LinkAttrs{}
 	vlans := map[int]bool{}
 	for _, link := range links {
@@ -55,10 +54,7 @@ func addressesOf(links []netlink.Link, addrs []netlink.Addr) (addresses []Addres
 			continue
 		}
 		a := Address{IP: ip.Unmap(), Ifindex: link.Index, Ifname: link.Name, Tentative: addr.Flags&unix.IFA_F_TENTATIVE != 0}
-		a.VLAN = vlans[link.Index]
-		if len(link.HardwareAddr) == ipoibAddrLen {
-			a.PortGUID = [8]byte(link.HardwareAddr[12:])
-		}
+		a.VLAN, a.PortGUID = vlans[link.Index], portGUID(link.HardwareAddr)
 		addresses = append(addresses, a)
 	}
 	return addresses

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/verbs"
@@ -54,11 +55,15 @@ func Pick(o Options, ports []Candidate, addresses []Address) (Candidate, error) 
 }
 
 // rank puts active ports before those that are down, and those before ports that can never serve.
+// The first release could discover with --cm rdmacm only on RoCE, so a host that has both kinds
+// stays there, with its peers, unless --device says otherwise.
 func (c Candidate) rank(o Options) int {
 	switch {
 	case c.supports(o) != nil:
-		return 2
+		return 3
 	case !c.Attr.Active:
+		return 2
+	case o.NeedsKernelInterface(c.Attr):
 		return 1
 	default:
 		return 0
@@ -134,8 +139,10 @@ func (c Candidate) supports(o Options) error {
 	switch {
 	case c.Device.IWARP:
 		return fmt.Errorf("%s is an iWARP device, which is not supported: choose a RoCE or InfiniBand port with --device", c.Device.Name)
-	case c.Attr.InfiniBand && o.RDMACM && (!o.Listen.IsValid() || o.Discovers):
-		return fmt.Errorf("on InfiniBand port %v, --cm rdmacm needs --listen and --peer with addresses of kernel IPoIB, and cannot discover: give those, or use --cm native", c)
+	case c.Attr.InfiniBand && o.RDMACM && o.Discovers && o.ListsPeers:
+		return fmt.Errorf("on InfiniBand port %v, a node either discovers or lists its peers: leave out --peer, or --discovery on", c)
+	case c.Attr.InfiniBand && o.RDMACM && !o.Discovers && !o.Listen.IsValid():
+		return fmt.Errorf("on InfiniBand port %v, --peer needs --listen with this host's address on kernel IPoIB: give that, or leave out --peer to discover", c)
 	}
 	return nil
 }
@@ -146,8 +153,11 @@ func (c Candidate) bind(o Options, addresses []Address) (hca.Binding, error) {
 	}
 	if !c.Attr.Active {
 		remedy := "bring its network interface up and check the cable"
-		if c.Attr.InfiniBand {
-			remedy = "check the cable and that a subnet manager is running"
+		switch {
+		case c.Attr.InfiniBand && strings.HasSuffix(c.Attr.State, "DOWN"):
+			remedy = "check the cable and the switch's port"
+		case c.Attr.InfiniBand:
+			remedy = "no subnet manager has set it up, so start OpenSM or the switch's manager"
 		}
 		return hca.Binding{}, hca.Downf("RDMA port %v is down (%s): %s", c, c.Attr.State, remedy)
 	}
@@ -235,17 +245,20 @@ func stillTentative(ip netip.Addr, c Candidate) error {
 	return hca.Downf("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
+// fullMember is the bit of a P_Key that a limited member lacks.
+const fullMember = 0x8000
+
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
 // default partition, so there any other --pkey just names the overlay's groups and connections.
 func (c Candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err error) {
-	const full, defaultPKey = 0x8000, 0xffff
-	for _, want := range []verbs.PKey{pkey | full, pkey &^ full} {
-		if i := slices.Index(c.PKeys, want); i >= 0 && want&^full != 0 {
+	const defaultPKey = 0xffff
+	for _, want := range []verbs.PKey{pkey | fullMember, pkey &^ fullMember} {
+		if i := slices.Index(c.PKeys, want); i >= 0 && want&^fullMember != 0 {
 			return want, i, nil
 		}
 	}
 	if i := slices.Index(c.PKeys, defaultPKey); i >= 0 && !c.Attr.InfiniBand {
-		return pkey | full, i, nil
+		return pkey | fullMember, i, nil
 	}
 	return 0, 0, hca.Absentf("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
 }

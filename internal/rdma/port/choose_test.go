@@ -81,8 +81,15 @@ func TestChoose(t *testing.T) {
 		"only a VLAN":         {func(w *world) { w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
 		"static, only a VLAN": {func(w *world) { w.static(); w.addresses = w.addresses[2:] }, "VLAN with --listen", hca.ErrAbsent},
 
-		"rdmacm on InfiniBand": {func(w *world) { w.Device = "ib0" }, "--cm native", nil},
-		"and without peers":    {func(w *world) { w.listen("203.0.113.1") }, "--cm native", nil},
+		"InfiniBand by name":     {func(w *world) { w.Device = "ib0" }, "ib0:1 gid 0 pkey 4", nil},
+		"InfiniBand by address":  {func(w *world) { w.listen("203.0.113.1") }, "ib0:1 gid 0 pkey 4", nil},
+		"InfiniBand alone is up": {func(w *world) { w.ports[1].Attr.Active = false }, "ib0:1 gid 0 pkey 4", nil},
+		"RoCE comes first":       {func(w *world) { w.ports[0], w.ports[2] = w.ports[2], w.ports[0] }, "roce0:2", nil},
+		"no subnet manager":      {func(w *world) { w.native(); w.ports[2].Attr = verbs.PortAttr{InfiniBand: true, State: "PORT_INIT"} }, "start OpenSM", hca.ErrDown},
+		"no cable":               {func(w *world) { w.native(); w.ports[2].Attr = verbs.PortAttr{InfiniBand: true, State: "PORT_DOWN"} }, "cable", hca.ErrDown},
+
+		"peers without listen": {func(w *world) { w.Device = "ib0"; w.static() }, "--peer needs --listen", nil},
+		"peers and discovery":  {func(w *world) { w.Device, w.ListsPeers = "ib0", true }, "leave out --peer", nil},
 		"iWARP":                {func(w *world) { w.Device, w.ports[2].Device.IWARP = "ib0", true }, "iWARP", nil},
 		"no such port":         {func(w *world) { w.Device, w.Port = "roce0", 3 }, "no port 3", nil},
 		"no such device":       {func(w *world) { w.Device = "x" }, `named "x"`, hca.ErrAbsent},

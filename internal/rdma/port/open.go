@@ -57,6 +57,9 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 	if err == nil && o.RDMACM {
 		err = checkRDMACM()
 	}
+	if err == nil && o.NeedsKernelInterface(chosen.Attr) {
+		_, err = KernelInterfaceOf(chosen.GIDs, binding.PKey)
+	}
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}

@@ -16,9 +16,10 @@ type Options struct {
 	GID    netip.Addr // invalid: whichever suits the rest
 	PKey   verbs.PKey
 
-	Discovers bool // the node uses ARP, ND and multicast
-	RDMACM    bool // the kernel's connection manager makes the connections
-	RepairRXE bool // Open may delete a SoftRoCE device that no longer works, and make it anew
+	Discovers  bool // the node uses ARP, ND and multicast
+	ListsPeers bool
+	RDMACM     bool // the kernel's connection manager makes the connections
+	RepairRXE  bool // Open may delete a SoftRoCE device that no longer works, and make it anew
 
 	// Wake, unless nil, is called from another goroutine when the open device has an event that
 	// its EventFD does not show. It must not block.

@@ -17,7 +17,7 @@ import (
 func gid(s string) verbs.GID { return verbs.GIDFromAddr(netip.MustParseAddr(s)) }
 
 var (
-	broadcast = wire.BroadcastGroup(0xffff)
+	broadcast = wire.Groups{PKey: 0xffff}.Broadcast()
 	allHosts  = gid("ff12:401b:ffff::1")
 	allNodes  = gid("ff12:601b:ffff::1")
 	peer      = gid("fe80::2")

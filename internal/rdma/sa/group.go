@@ -31,7 +31,7 @@ type group struct {
 	scheduled  bool      // it is parked, in line or in flight
 }
 
-func (c *Client) broadcastGID() verbs.GID { return wire.BroadcastGroup(c.cfg.Binding.PKey) }
+func (c *Client) broadcastGID() verbs.GID { return wire.Groups{PKey: c.cfg.Binding.PKey}.Broadcast() }
 
 // Join implements subnet.Service.
 func (c *Client) Join(now time.Time, mgid verbs.GID, sendOnly bool) {

@@ -55,7 +55,7 @@ func (l *lookup) next(c *Client) *message {
 
 func (l *lookup) succeed(c *Client, answer record) bool {
 	r, ok := answer.(*pathRecord)
-	if !ok || r.dgid != l.port || !r.validMTU() || r.lid == 0 || r.lid >= firstGroupLID {
+	if !ok || r.dgid != l.port || !r.validMTU() || r.lid == 0 || r.lid >= firstGroupLID != l.port.IsMulticast() {
 		return false
 	}
 	path := c.pathTo(l.port, r.route)

@@ -1,5 +1,5 @@
 // Package subnet is the contract for finding paths to ports and joining multicast groups.
-// Package sa asks the subnet administrator on InfiniBand, and package roce computes the answers.
+// Packages kernelsa and sa ask the subnet administrator on InfiniBand, and roce computes the answers.
 package subnet
 
 import (
@@ -34,8 +34,10 @@ type Event struct {
 }
 
 // Service answers each FindPath and Join with one Event, unless Leave or Reset comes first.
-// No method blocks, and one goroutine calls them all.
+// A join is answered again if the Service had to renew it. No method blocks,
+// and one goroutine calls them all.
 type Service interface {
+	// FindPath also takes a group of which the port is a member.
 	FindPath(now time.Time, port verbs.GID)
 	// Join makes the port a member of group. The link's broadcast group is joined first:
 	// other groups are created with its parameters. Joining as a receiver upgrades a

@@ -173,6 +173,7 @@ const (
 	EventFabricReopened                 // the RDMA side was built anew
 	EventInterfaceRepaired              // the TUN device was put back in order
 	EventMADUnsent                      // a message of our own CM never left
+	EventPathRequested                  // a path was asked for
 	eventCount
 )
 
@@ -182,6 +183,6 @@ func (e Event) String() string {
 		"connection_limit", "unexpected_signal", "last_wqe_timeout", "stale_completion",
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
 		"fragmented", "segmented", "coalesced", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
-		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent",
+		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested",
 	}[e]
 }

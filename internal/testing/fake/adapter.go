@@ -189,6 +189,7 @@ func (a *Adapter) SetAddr(addr netip.Addr) {
 // ChangeSM replaces the subnet manager with one that knows of no memberships.
 func (f *Fabric) ChangeSM() {
 	defer f.lock().Unlock()
+	f.noSM = false
 	for _, a := range f.adapters {
 		if a.port.InfiniBand {
 			a.port.SMLID ^= 1

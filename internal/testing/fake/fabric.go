@@ -45,6 +45,7 @@ type Fabric struct {
 	adapters   []*Adapter
 	byGID      map[verbs.GID]*Adapter
 	byLID      map[verbs.LID]*Adapter
+	noSM       bool
 	lastLID    verbs.LID
 	lastCommID commID
 	groups     map[verbs.GID][]*QP

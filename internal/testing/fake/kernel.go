@@ -76,6 +76,7 @@ type cmID struct {
 	channel  *cmChannel
 	state    cmState
 	onDevice bool
+	byGID    bool // its addresses are AF_IB
 	muted    bool // a request's events are discarded until it is accepted
 
 	service  uint16 // the port number that it listens on or dials
@@ -350,10 +351,13 @@ func (k *kernel) receive(m cmMessage) {
 }
 
 func (k *kernel) onREQ(m cmMessage) {
+	version := m.PrivateData[1] >> 4
 	switch listener := k.listeners[m.service]; {
 	case k.refuseStale(m):
 	case listener == nil:
 		k.transmit(m.back, rejection(cmMessage{recipient: m.sender}, signalling.RejectNoListener, nil))
+	case listener.byGID == (version == 4 || version == 6): // it looks for an interface with the address
+		k.transmit(m.back, rejection(cmMessage{recipient: m.sender}, signalling.RejectConsumer, nil))
 	case listener.backlog > 0: // otherwise it is dropped, and a resend may find room
 		listener.backlog--
 		id := k.newID(listener.channel)
@@ -361,6 +365,9 @@ func (k *kernel) onREQ(m cmMessage) {
 		id.path = subnet.Path{Vector: m.back, MTU: m.mtu}
 		id.path.Vector.TrafficClass = m.trafficClass
 		id.meet(m, cmREQReceived)
+		if !listener.byGID {
+			m.PrivateData = m.PrivateData[ipHeader:]
+		}
 		id.raise(rdmacm.Event{Type: rdmacm.ConnectRequest, SRQ: m.SRQ, PrivateData: m.PrivateData})
 		id.muted = true
 	}

@@ -11,6 +11,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/kernelcm"
+	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
 	"ipoibd/verbs"
@@ -19,8 +20,8 @@ import (
 // This file is librdmacm: its channels, and the calls on an ID. The kernel's side is in kernel.go.
 
 const (
-	// The room for private data. A REQ has lost 36 bytes to the header that holds its IP addresses.
-	requestData, replyData, rejectData = 56, 196, 148
+	// The room for private data. A REQ between IP addresses starts with a header that holds them.
+	requestData, replyData, rejectData, ipHeader = 92, 196, 148, 36
 
 	maxBacklog = 1024
 )
@@ -209,13 +210,43 @@ func (id *cmID) ResolveAddr(from netip.Addr, to netip.AddrPort, timeout time.Dur
 	}, cmNew)
 }
 
-func (id *cmID) ResolveRoute(time.Duration) error {
+func (id *cmID) StartResolveRoute(time.Duration, func()) error {
 	return id.call(func() unix.Errno {
 		id.state = cmResolving
 		id.later(id.adapter.fabric.delay(), id.findRoute)
 		return 0
 	}, cmAddressKnown)
 }
+
+func (id *cmID) BindIB(addr rdmacm.IBAddr) error {
+	id.byGID = true
+	return id.Bind(netip.AddrPortFrom(addr.GID.Addr(), addr.Port))
+}
+
+func (id *cmID) ResolveIB(from, to rdmacm.IBAddr) error {
+	return id.call(func() unix.Errno {
+		if from.GID != id.adapter.gid {
+			return unix.ENODEV
+		}
+		id.state, id.onDevice, id.byGID, id.peer, id.service = cmAddressKnown, true, true, to.GID, to.Port
+		id.raise(rdmacm.Event{Type: rdmacm.AddrResolved})
+		return 0
+	}, cmNew)
+}
+
+func (id *cmID) SetRoute(route rdmacm.Route) error {
+	return id.call(func() unix.Errno {
+		id.state, id.path = cmRouteKnown, subnet.Path{Vector: route.Vector, MTU: route.MTU, PacketLifetime: route.PacketLifetime}
+		id.raise(rdmacm.Event{Type: rdmacm.RouteResolved})
+		return 0
+	}, cmAddressKnown)
+}
+
+func (id *cmID) Route() (rdmacm.Route, bool) {
+	return rdmacm.Route{Vector: id.path.Vector, MTU: id.path.MTU, PacketLifetime: id.path.PacketLifetime}, id.path.MTU != 0
+}
+
+func (id *cmID) PeerGID() verbs.GID { return id.peer }
 
 func (id *cmID) Device() (name string, port uint8) {
 	defer id.adapter.fabric.lock().Unlock()
@@ -252,6 +283,9 @@ func (id *cmID) QPAttr(state verbs.QPState) (attr verbs.QPAttr, err error) {
 func (id *cmID) Connect(p rdmacm.Params) error {
 	return id.call(func() unix.Errno {
 		id.retryCount = p.RetryCount
+		if !id.byGID {
+			p.PrivateData = append(padded([]byte{0, 6 << 4}, ipHeader), p.PrivateData...)
+		}
 		return id.offer(stats.REQ, cmREQSent, p, requestData)
 	}, cmRouteKnown)
 }

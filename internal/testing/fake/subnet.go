@@ -26,6 +26,14 @@ type Subnet struct {
 
 var _ subnet.Service = (*Subnet)(nil)
 
+var errNoSM = errors.New("the subnet manager does not answer")
+
+// StopSM ends the subnet manager until ChangeSM. Ports stay active, and switches keep their tables.
+func (f *Fabric) StopSM() {
+	defer f.lock().Unlock()
+	f.noSM = true
+}
+
 // OpenSubnet returns the adapter's subnet service.
 func (a *Adapter) OpenSubnet() *Subnet {
 	defer a.fabric.lock().Unlock()
@@ -45,7 +53,16 @@ func (a *Adapter) forgetJoins() {
 func (a *Adapter) pathTo(port verbs.GID) (subnet.Path, error) {
 	path := subnet.Path{Vector: a.vector(), MTU: a.port.MTU, PacketLifetime: packetLifetime}
 	path.Vector.DGID = port
-	if a.port.InfiniBand {
+	switch {
+	case !a.port.InfiniBand:
+	case a.fabric.noSM:
+		return subnet.Path{}, errNoSM
+	case port.IsMulticast():
+		if !a.joined(port) {
+			return subnet.Path{}, errors.New("the subnet administrator lists no such member")
+		}
+		path.Vector.DLID = multicastLID
+	default:
 		to := a.fabric.byGID[port]
 		if to == nil || !to.port.Active {
 			return subnet.Path{}, errors.New("the subnet administrator has no path")
@@ -65,6 +82,10 @@ func (s *Subnet) FindPath(_ time.Time, port verbs.GID) {
 // Join implements subnet.Service.
 func (s *Subnet) Join(_ time.Time, group verbs.GID, sendOnly bool) {
 	defer s.adapter.fabric.lock().Unlock()
+	if s.adapter.port.InfiniBand && s.adapter.fabric.noSM {
+		s.answers.push(subnet.Event{Type: subnet.JoinAnswered, GID: group, Err: errNoSM})
+		return
+	}
 	if !sendOnly {
 		s.receiving[group] = true
 	}

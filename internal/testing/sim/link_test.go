@@ -38,7 +38,7 @@ type link struct {
 
 func (w *world) drawLink(s style) {
 	w.link = link{style: s, mtu: pick(w, verbs.MTU1024, verbs.MTU2048, verbs.MTU4096)}
-	w.link.infiniBand = (s == static || s == native) && w.chance(0.4)
+	w.link.infiniBand = s != mixed && w.chance(0.4)
 	w.logf("link %+v", w.link)
 }
 
