@@ -102,7 +102,6 @@ func (p *Port) listenRDMACM(cfg config.Config, counters *stats.Set, wake func())
 		Listen:       cfg.Listen,
 		Discovers:    cfg.Discovers(),
 		PinnedGID:    cfg.GID.IsValid(),
-		Backlog:      cfg.Backlog,
 		DialTimeout:  cfg.DialTimeout,
 		TrafficClass: trafficClass(cfg),
 		AckTimeout:   cfg.AckTimeout,

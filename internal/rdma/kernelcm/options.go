@@ -17,7 +17,7 @@ type Options struct {
 	Discovers bool // neighbours know this node by the binding's GID, so it listens there too
 	PinnedGID bool // the operator chose that GID, so dials start from it
 
-	Backlog      int           // most requests that wait in the kernel
+	Backlog      int           // most requests that wait in the kernel, for good; zero: its own limit
 	DialTimeout  time.Duration // bounds the resolving of an address and of a route
 	TrafficClass uint8         // zero: the port's default
 	AckTimeout   uint8         // 4.096 µs × 2^n

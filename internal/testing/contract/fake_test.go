@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/config"
 	"ipoibd/internal/rdma/ibcm"
+	"ipoibd/internal/rdma/kernelcm"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/rdma/subnet"
 	"ipoibd/internal/report/stats"
@@ -62,10 +62,10 @@ func TestSignallersOnTheFake(t *testing.T) {
 	t.Run("librdmacm", func(t *testing.T) {
 		runSignalling(t, clauses, func(t *testing.T) *meeting {
 			m, adapters := meetOnTheFake(t, likeLibrdmacm, func(p *party, _ *fake.Fabric, adapter *fake.Adapter) {
-				cfg := config.Default()
-				cfg.DSCP, cfg.AckTimeout, cfg.Backlog = dscp, ackTimeout, backlog
-				s, err := adapter.OpenRDMACM(cfg, &p.stats)
-				p.useRDMACM(s, err, adapter.Binding().GID.GID.Addr(), config.DefaultPort)
+				start := func(o kernelcm.Options) (*kernelcm.Signaller, error) {
+					return kernelcm.ListenThrough(adapter.OpenCMChannel, o)
+				}
+				p.listen(start, netip.AddrPortFrom(netip.Addr{}, 4001), adapter.Binding().GID.GID.Addr())
 			})
 			m.onWire = func(kind stats.Message) int { return adapters[0].KernelSent(kind) + adapters[1].KernelSent(kind) }
 			return m

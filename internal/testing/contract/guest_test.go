@@ -75,11 +75,7 @@ func meetInTheGuest(t *testing.T, linkLocal bool) *meeting {
 		if linkLocal {
 			address = binding.GID.GID.Addr()
 		}
-		s, err := kernelcm.Listen(kernelcm.Options{
-			Device: rxetest.Device, Binding: binding, Listen: netip.AddrPortFrom(listen, number), Discovers: true,
-			Backlog: backlog, DialTimeout: patience, TrafficClass: dscp << 2, AckTimeout: ackTimeout, Stats: &p.stats,
-		})
-		p.useRDMACM(s, err, address, number)
+		p.listen(kernelcm.Listen, netip.AddrPortFrom(listen, number), address)
 		return p
 	}
 	m := &meeting{T: t, manner: likeLibrdmacm, now: time.Now, onWire: func(kind stats.Message) int {

@@ -66,10 +66,14 @@ func (m *meeting) newParty(r *rig) *party {
 	return &party{meeting: m, rig: r}
 }
 
-// useRDMACM makes s, which listens on a port number of address, the party's signaller.
-func (p *party) useRDMACM(s *kernelcm.Signaller, err error, address netip.Addr, number uint16) {
+// listen gives the party package kernelcm's signaller, which the other side reaches at address.
+func (p *party) listen(start func(kernelcm.Options) (*kernelcm.Signaller, error), on netip.AddrPort, address netip.Addr) {
+	s, err := start(kernelcm.Options{
+		Device: p.rig.dev.Attr().Name, Binding: p.rig.binding, Listen: on, Discovers: true,
+		Backlog: backlog, DialTimeout: patience, TrafficClass: dscp << 2, AckTimeout: ackTimeout, Stats: &p.stats,
+	})
 	p.Signaller, p.address = keep(p.rig, s, err), address
-	p.here.Underlay, p.nobody.Underlay = netip.AddrPortFrom(address, number), netip.AddrPortFrom(address, number+1)
+	p.here.Underlay, p.nobody.Underlay = netip.AddrPortFrom(address, on.Port()), netip.AddrPortFrom(address, on.Port()+1)
 	p.hasRequest = func() bool { return p.rig.readable(s.FDs()[1]) }
 }
 

@@ -164,7 +164,7 @@ func (l faultLab) fullBacklog(t *testing.T, a, b *subject) {
 	rejects, requests := b.CMCounter("tx_msgs", "rej"), b.CMCounter("rx_msgs", "req")
 	l.SetFilter(func(f lab.Frame) bool { return !isRTU(f) })
 	halfOpen := a.Hold(b.Addr().String(), 2)
-	const late = 4 // more than the kernel queues, so that some depend on their resend
+	const late = 4 // they wait in the kernel
 	waiting := a.Start("holder -count %d -first 2 %v", late, b.Addr())
 	lab.Eventually(t, settleTime, func() error { return atLeast("REQs", uint64(b.CMCounter("rx_msgs", "req")-requests), 2+late) })
 	if s := b.daemon.Status(); s.Connections.Inbound.Connecting != 2 || s.Counters.Events["backlog_full"] == 0 {

@@ -28,10 +28,9 @@ const (
 
 // OpenRDMACM starts the real signaller of --cm rdmacm, over a fake librdmacm.
 func (a *Adapter) OpenRDMACM(cfg config.Config, counters *stats.Set) (*kernelcm.Signaller, error) {
-	a.LoadCM()
-	return kernelcm.ListenThrough(a.openCMChannel, kernelcm.Options{
+	return kernelcm.ListenThrough(a.OpenCMChannel, kernelcm.Options{
 		Device: a.attr.Name, Binding: a.Binding(), Listen: cfg.Listen, Discovers: cfg.Discovers(),
-		Backlog: cfg.Backlog, DialTimeout: cfg.DialTimeout, TrafficClass: cfg.DSCP << 2, AckTimeout: cfg.AckTimeout,
+		DialTimeout: cfg.DialTimeout, TrafficClass: cfg.DSCP << 2, AckTimeout: cfg.AckTimeout,
 		Stats: counters,
 	})
 }
@@ -51,7 +50,9 @@ type cmChannel struct {
 	bell   bell
 }
 
-func (a *Adapter) openCMChannel() (kernelcm.Channel, error) {
+// OpenCMChannel stands in for rdmacm.NewChannel.
+func (a *Adapter) OpenCMChannel() (kernelcm.Channel, error) {
+	a.LoadCM()
 	defer a.fabric.lock().Unlock()
 	if err := a.inject(CallRDMACM); err != nil {
 		return nil, err

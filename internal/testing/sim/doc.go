@@ -1,5 +1,5 @@
 // Package sim has only tests. They run many real nodes (life cycle, datapath, neighbours and
-// the InfiniBand CM) over the fake fabric in virtual time, with faults that a seed decides.
+// both signallers) over the fake fabric in virtual time, with faults that a seed decides.
 //
 // A seed draws a link of unlike nodes and takes it through these phases:
 //
