@@ -146,12 +146,28 @@ func (q *sharedQueue) release(c *Conn, how stats.Reap) {
 	}
 	// Without Last WQE Reached, the marker may have overtaken the flush of a buffer.
 	unproven := how == stats.ReapForced || how != stats.ReapImmediate && !c.sawLastWQE
-	if unproven || q.path.cfg.Device.Attr().SoftRoCE {
+	// On any device, senders that died in mid-message may hold every buffer, and stall the living.
+	if unproven || q.path.cfg.Device.Attr().SoftRoCE || q.isEmpty() {
 		q.mayBeLostUpTo = q.lastPosted
 	}
 	if q.mayBeLostUpTo != 0 {
 		q.auditAt = q.now.Add(auditPeriod)
 	}
+}
+
+func (q *sharedQueue) isSealed(i int) bool {
+	return binary.NativeEndian.Uint64(q.path.arena.slot(q.first + slot(i))[frameAt:]) == q.seal
+}
+
+// isEmpty reports whether a message has begun in the buffer that was posted last.
+func (q *sharedQueue) isEmpty() bool {
+	newest, last := sequence(0), 0
+	for i, b := range q.buffers {
+		if b.posted > newest {
+			newest, last = b.posted, i
+		}
+	}
+	return !q.isSealed(last)
 }
 
 // audit takes back the buffers that are proved lost, and acts if too many more may be.
@@ -173,7 +189,7 @@ func (q *sharedQueue) audit() {
 			q.takeBack(q.first + slot(i))
 		case b.posted < q.lastCompleted:
 			overtaken++
-		case binary.NativeEndian.Uint64(q.path.arena.slot(q.first + slot(i))[frameAt:]) != q.seal:
+		case !q.isSealed(i):
 			begun++
 		default:
 			sealed++

@@ -112,6 +112,20 @@ func TestAnSRQThatMayBeEmptyIsReplaced(t *testing.T) {
 	}
 }
 
+func TestAnSRQThatDeadSendersHoldIsReplaced(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withBuffers(4))
+	for range 4 {
+		dead := a.add(fake.Hardware)
+		dead.connect(b, plain, addrB)
+		dead.adapter.CutMidMessage()
+		dead.send(1, 60000)
+		a.settle()
+	}
+	a.connect(b, plain).in.Drain() // as when a living sender has stalled
+	a.run(time.Second)
+	b.wantEvents(SRQExhausted, 1)
+}
+
 func TestManyCleanClosesDoNotReplaceTheSRQ(t *testing.T) {
 	a, b := pair(t, fake.RXE612, withBuffers(4))
 	for range 8 {
