@@ -230,6 +230,7 @@ func (w *world) crowd(s style, srq config.Switch) {
 		// Were they to hear each other, the run would be spent on a million ARP messages.
 		m.deaf, m.cfg.Workers, m.cfg.MaxConnections, m.cfg.Memory = true, 1, 4, 2<<20
 		m.cfg.IdleTimeout, m.cfg.Keepalive = hub.cfg.IdleTimeout, hub.cfg.Keepalive
+		m.cfg.StallTimeout = hub.cfg.StallTimeout // a short one would close a connection after two losses
 		m.introduce(hub)
 		hub.introduce(m)
 		hub.cfg.CM = m.cfg.CM
