@@ -107,7 +107,7 @@ func (r *rig) roce(cfg config.Config) *member {
 }
 
 func (r *rig) infiniBand() *member {
-	return r.add(fake.AdapterConfig{Personality: fake.Hardware, InfiniBand: true}, discovering(config.Native))
+	return r.add(infiniBandPort, discovering(config.Native))
 }
 
 func (r *rig) add(adapter fake.AdapterConfig, cfg config.Config) *member {
