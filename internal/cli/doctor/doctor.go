@@ -1,5 +1,6 @@
 // Package doctor looks for what would keep the daemon from working on this host. It changes nothing:
 // it reads /sys, /proc, file metadata, addresses and routes, so it works where no RDMA device can be opened.
+// On InfiniBand it also asks the subnet manager for a path, if it may.
 package doctor
 
 import (
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/port"
 )
 
@@ -46,6 +48,7 @@ type exam struct {
 	config       config.Config
 	ports        []port.Candidate // all of the host's
 	port         *port.Candidate  // the one that the daemon would use, or nil
+	binding      *hca.Binding     // of that port, once it has proved to be InfiniBand and fit
 	addresses    []port.Address
 	addressesErr error
 
@@ -63,8 +66,10 @@ func examine(h host, c config.Config) []Finding {
 	}{
 		{"modules", e.checkModules},
 		{"port", e.checkPort},
+		{"kernel ipoib", e.checkKernelIPoIB},
 		{"provider", e.checkProvider},
 		{"device nodes", e.checkNodes},
+		{"manager", e.checkManager},
 		{"privileges", e.checkPrivileges},
 		{"locked memory", e.checkLockedMemory},
 		{"mtu", e.checkMTU},

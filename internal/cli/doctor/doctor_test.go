@@ -7,13 +7,16 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/spf13/pflag"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/port"
+	"ipoibd/verbs"
 )
 
 // tree maps paths to contents. In a change, "" removes all that starts with the path.
@@ -27,9 +30,13 @@ const (
 
 // The files that stand in for netlink, with an entry on each line.
 const (
-	routes    = "netlink/routes"    // PREFIX DEVICE
-	addresses = "netlink/addresses" // ADDRESS DEVICE, and on kernel IPoIB the GID of its port
+	routes     = "netlink/routes"    // PREFIX DEVICE
+	addresses  = "netlink/addresses" // ADDRESS DEVICE, and on kernel IPoIB the GID of its port
+	interfaces = "netlink/ipoib"     // DEVICE GID PKEY [up [carrier]]
 )
+
+// deadManager is a file that keeps the subnet manager from answering.
+const deadManager = "fabric/dead"
 
 // fileNetwork is the network that those files describe.
 type fileNetwork struct{ host }
@@ -39,7 +46,7 @@ func (n fileNetwork) addresses() (all []port.Address, _ error) {
 		f := strings.Fields(line)
 		a := port.Address{IP: netip.MustParseAddr(f[0]), Ifname: f[1], Ifindex: n.ifindex(f[1])}
 		if len(f) > 2 {
-			a.PortGUID = [8]byte(netip.MustParseAddr(f[2]).AsSlice()[8:])
+			a.PortGUID = guidOf(f[2])
 		}
 		all = append(all, a)
 	}
@@ -52,6 +59,26 @@ func (n fileNetwork) routes() (all []route, _ error) {
 		all = append(all, route{netip.MustParsePrefix(f[0]), n.ifindex(f[1])})
 	}
 	return all, n.refusal(routes)
+}
+
+func (n fileNetwork) kernelInterfaces() (all []port.KernelInterface, _ error) {
+	for line := range strings.Lines(n.read(interfaces)) {
+		f := strings.Fields(line)
+		pkey, err := strconv.ParseUint(f[2], 0, 16)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, port.KernelInterface{
+			Name: f[0], PortGUID: guidOf(f[1]), PKey: verbs.PKey(pkey), Up: len(f) > 3, Carrier: len(f) > 4,
+		})
+	}
+	return all, nil
+}
+
+func guidOf(gid string) [8]byte { return [8]byte(netip.MustParseAddr(gid).AsSlice()[8:]) }
+
+func (n fileNetwork) managerAnswers(hca.Binding) (bool, error) {
+	return !n.exists(deadManager), n.refusal(deadManager)
 }
 
 func (n fileNetwork) refusal(file string) error {
@@ -104,8 +131,9 @@ var healthy = tree{
 func examineTree(t *testing.T, flags string, change tree) []Finding {
 	t.Helper()
 	files := maps.Clone(healthy)
+	maps.Copy(files, change)
 	for path, content := range change {
-		if files[path] = content; content == "" {
+		if content == "" {
 			maps.DeleteFunc(files, func(other, _ string) bool { return strings.HasPrefix(other, path) })
 		}
 	}
@@ -138,6 +166,15 @@ func examineTree(t *testing.T, flags string, change tree) []Finding {
 	return examine(h, c)
 }
 
+func faults(findings []Finding) (lines []string) {
+	for _, f := range findings {
+		if f.Severity != OK {
+			lines = append(lines, fmt.Sprintf("%s %s: %s; fix: %s", f.Severity, f.Check, f.Text, f.Fix))
+		}
+	}
+	return lines
+}
+
 func TestHealthyHost(t *testing.T) {
 	for _, flags := range []string{"", static, "--listen 0.0.0.0", "--cm native --device rxe0:1"} {
 		findings := examineTree(t, flags, nil)
@@ -154,12 +191,13 @@ func TestHealthyHost(t *testing.T) {
 
 // On InfiniBand a listening address is no GID: it belongs to the kernel's IPoIB interface on the port.
 func TestThePortIsTheOneThatTheDaemonWouldUse(t *testing.T) {
-	const hca = "sys/class/infiniband/mlx4_0/ports/"
+	const mlx4 = "sys/class/infiniband/mlx4_0/ports/"
 	twoPorts := tree{rxe: "", addresses: "203.0.113.1 ib0 fe80::1\n192.0.2.1 ib1 fe80::2\n192.0.2.7 eth0"}
 	for _, number := range []string{"1", "2"} {
-		twoPorts[hca+number+"/state"] = "4: ACTIVE"
-		twoPorts[hca+number+"/link_layer"] = "InfiniBand"
-		twoPorts[hca+number+"/gids/0"] = "fe80::" + number
+		twoPorts[mlx4+number+"/state"] = "4: ACTIVE"
+		twoPorts[mlx4+number+"/link_layer"] = "InfiniBand"
+		twoPorts[mlx4+number+"/gids/0"] = "fe80::" + number
+		twoPorts[mlx4+number+"/pkeys/0"] = "0xffff"
 	}
 	for flags, want := range map[string]string{
 		static:                           "mlx4_0:2 is active, InfiniBand",
@@ -182,7 +220,6 @@ func TestThePortIsTheOneThatTheDaemonWouldUse(t *testing.T) {
 
 func TestEachFaultIsOneFindingWithAFix(t *testing.T) {
 	const conf = "proc/sys/net/ipv4/conf/"
-	infiniBand := tree{rxe + "ports/1/link_layer": "InfiniBand", rxe + "ports/1/gid_attrs": ""}
 	for _, test := range []struct {
 		flags     string
 		change    tree
@@ -197,8 +234,6 @@ func TestEachFaultIsOneFindingWithAFix(t *testing.T) {
 		{"--device rxe0:2", nil, "fail port: no RDMA port", "rxe0:1"},
 		{"", tree{rxe + "node_type": "4: RNIC"}, "fail port: rxe0 is an iWARP", "--device"},
 		{"", tree{rxe + "ports/1/state": "1: DOWN"}, "fail port: rxe0:1 is DOWN", "ip link set eth0 up"},
-		{"--cm native", tree{rxe + "ports/1/link_layer": "InfiniBand", rxe + "ports/1/state": "2: INIT"}, "fail port: rxe0:1 is INIT", "opensm"},
-		{"", infiniBand, "fail port: on InfiniBand", "--cm native"},
 		{"--listen 192.0.2.9", nil, "fail port: the listening address 192.0.2.9", "--listen"},
 		{"--gid fe80::9", nil, "fail port: fe80::9", "--gid"},
 		{"", tree{"etc": ""}, "fail provider: libibverbs has no", "ibverbs-providers"},
@@ -225,14 +260,9 @@ func TestEachFaultIsOneFindingWithAFix(t *testing.T) {
 		{"", tree{"proc/net/stat/arp_cache": "entries\n000003e8  00000009"}, "warn neighbours: the kernel's ipv4", "gc_thresh3=2048"},
 	} {
 		t.Run(test.want, func(t *testing.T) {
-			var faults []string
-			for _, f := range examineTree(t, test.flags, test.change) {
-				if f.Severity != OK {
-					faults = append(faults, fmt.Sprintf("%s %s: %s; fix: %s", f.Severity, f.Check, f.Text, f.Fix))
-				}
-			}
-			if len(faults) != 1 || !strings.HasPrefix(faults[0], test.want) || !strings.Contains(faults[0], test.fix) {
-				t.Errorf("%q", faults)
+			got := faults(examineTree(t, test.flags, test.change))
+			if len(got) != 1 || !strings.HasPrefix(got[0], test.want) || !strings.Contains(got[0], test.fix) {
+				t.Errorf("%q", got)
 			}
 		})
 	}

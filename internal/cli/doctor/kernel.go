@@ -6,16 +6,20 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/port"
 )
 
-// network is what the kernel says of addresses and routes.
+// network is what the kernel says of addresses, routes and the fabric.
 type network interface {
 	addresses() ([]port.Address, error)
 	// routes returns the main table.
 	routes() ([]route, error)
 	// routeTo returns the route that a packet to addr would take.
 	routeTo(addr netip.Addr) (r route, found bool)
+	kernelInterfaces() ([]port.KernelInterface, error)
+	// managerAnswers reports whether a subnet manager serves an InfiniBand port.
+	managerAnswers(hca.Binding) (bool, error)
 }
 
 type route struct {
@@ -29,6 +33,8 @@ func (r route) leavesBy(ifindex int) bool { return ifindex != 0 && r.ifindex == 
 type kernel struct{}
 
 func (kernel) addresses() ([]port.Address, error) { return port.HostAddresses() }
+
+func (kernel) kernelInterfaces() ([]port.KernelInterface, error) { return port.KernelInterfaces() }
 
 func (kernel) routes() ([]route, error) {
 	v4, errV4 := netlink.RouteList(nil, netlink.FAMILY_V4)

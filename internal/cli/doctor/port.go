@@ -37,6 +37,10 @@ func (h host) readPorts() []port.Candidate {
 					})
 				}
 			}
+			for _, index := range h.rows(dir, "pkeys") {
+				pkey, _ := strconv.ParseUint(h.read(dir, "pkeys", strconv.Itoa(int(index))), 0, 16) // zero is an empty row
+				p.PKeys = append(p.PKeys, verbs.PKey(pkey))
+			}
 			ports = append(ports, p)
 		}
 	}
@@ -74,7 +78,7 @@ func (e *exam) pickPort() *port.Candidate {
 
 // netdev returns the network device that carries the daemon's RoCE traffic, or "".
 func (e *exam) netdev() string {
-	if e.port == nil || len(e.port.GIDs) == 0 {
+	if e.port == nil || e.onInfiniBand() || len(e.port.GIDs) == 0 {
 		return ""
 	}
 	o, row := e.config.Port(), 0
@@ -104,19 +108,27 @@ func (e *exam) checkPort() {
 	case p.Device.IWARP:
 		e.fail(p.Device.Name+" is an iWARP device, which ipoibd cannot use", "give --device a RoCE or InfiniBand port")
 		return
+	case p.Attr.InfiniBand: // judged below
 	case p.Attr.Active:
-	case p.Attr.InfiniBand && (p.Attr.State == "INIT" || p.Attr.State == "ARMED"):
-		e.fail(fmt.Sprintf("%v is %s: no subnet manager has set it up", p, p.Attr.State), "start one on the fabric, such as opensm")
+		e.checkPassedOver()
 	case e.netdev() != "":
 		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and run: ip link set "+e.netdev()+" up")
 	default:
-		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable and the switch port; on RoCE, bring up the device that `rdma link` shows")
+		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and bring up the device that `rdma link` shows")
 	}
 
-	if p.Attr.InfiniBand && o.RDMACM && (o.Discovers || !o.Listen.IsValid()) {
-		e.fail("on InfiniBand, --cm rdmacm cannot find peers by itself",
-			"use --cm native, or give --listen and --peer the addresses of the kernel's IPoIB interfaces")
+	switch found := e.checkAddresses(o); {
+	case !p.Attr.InfiniBand:
+		e.pass("%v is active, RoCE on %s", p, e.netdev())
+	case found:
+		e.bindInfiniBand()
+		e.pass("%v is active, InfiniBand", p)
 	}
+}
+
+// checkAddresses reports whether the port has what --listen and --gid name.
+func (e *exam) checkAddresses(o port.Options) bool {
+	p, before := e.port, len(e.findings)
 	if e.addressesErr != nil {
 		e.fail(e.addressesErr.Error(), "run doctor again, where it may use netlink")
 	} else if o.Listen.IsValid() && !p.Owns(o.Listen, e.addresses) {
@@ -126,11 +138,7 @@ func (e *exam) checkPort() {
 	if o.GID.IsValid() && !p.HasGID(o.GID) {
 		e.fail(fmt.Sprintf("%v is not a GID of %v", o.GID, p), "give --gid one that `ibv_devinfo -v` lists, or leave it out")
 	}
-	if p.Attr.InfiniBand {
-		e.pass("%v is active, InfiniBand", p)
-	} else {
-		e.pass("%v is active, RoCE on %s", p, e.netdev())
-	}
+	return len(e.findings) == before
 }
 
 func (e *exam) checkMTU() {
@@ -142,7 +150,7 @@ func (e *exam) checkMTU() {
 	)
 	netdev := e.netdev()
 	if netdev == "" {
-		if e.port != nil && e.port.Attr.InfiniBand {
+		if e.onInfiniBand() {
 			e.pass("interface %d; the subnet manager sets the fabric's", e.config.MTU)
 		}
 		return

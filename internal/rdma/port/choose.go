@@ -33,8 +33,8 @@ type Address struct {
 	PortGUID  [8]byte // of the port under a kernel IPoIB interface
 }
 
-// choose picks a port, and the table entries to use on it.
-func choose(o Options, ports []Candidate, addresses []Address) (Candidate, hca.Binding, error) {
+// Choose picks a port as Open does, and the table entries to use on it. It does no I/O.
+func Choose(o Options, ports []Candidate, addresses []Address) (Candidate, hca.Binding, error) {
 	port, err := Pick(o, ports, addresses)
 	if err != nil {
 		return Candidate{}, hca.Binding{}, err

@@ -105,7 +105,7 @@ func TestChoose(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld()
 			test.change(w)
-			port, b, err := choose(w.Options, w.ports, w.addresses)
+			port, b, err := Choose(w.Options, w.ports, w.addresses)
 			got := fmt.Sprintf("%v gid %d pkey %d=%x", port, b.GID.Index, b.PKeyIndex, b.PKey)
 			if err != nil {
 				got = err.Error()

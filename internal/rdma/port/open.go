@@ -50,7 +50,7 @@ func Open(o Options) (hca.Device, hca.Binding, error) {
 	if err != nil {
 		return nil, hca.Binding{}, err
 	}
-	chosen, binding, err := choose(o, ports, addresses)
+	chosen, binding, err := Choose(o, ports, addresses)
 	if err != nil && unusable != nil {
 		err = fmt.Errorf("%w (also, %v)", err, unusable.Error())
 	}

@@ -1,0 +1,81 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"ipoibd/internal/rdma/port"
+)
+
+func (e *exam) onInfiniBand() bool { return e.port != nil && e.port.Attr.InfiniBand }
+
+// failWith reports an error of package port, which reads "cause: remedy".
+func (e *exam) failWith(err error) {
+	cause, remedy, _ := strings.Cut(err.Error(), ": ")
+	e.fail(cause, remedy)
+}
+
+// bindInfiniBand applies the daemon's own rules to the port's state, GID and partition.
+func (e *exam) bindInfiniBand() {
+	_, binding, err := port.Choose(e.config.Port(), e.ports, e.addresses)
+	if err != nil {
+		e.failWith(err)
+		return
+	}
+	e.binding = &binding
+}
+
+// checkPassedOver finds an InfiniBand port that would serve as well as the RoCE port that is taken.
+func (e *exam) checkPassedOver() {
+	others := slices.DeleteFunc(slices.Clone(e.ports), func(c port.Candidate) bool { return !c.Attr.InfiniBand })
+	if len(others) == 0 {
+		return
+	}
+	if other, _, err := port.Choose(e.config.Port(), others, e.addresses); err == nil {
+		e.warn(fmt.Sprintf("the RoCE port %v is taken, although the InfiniBand port %v is active too", e.port, other),
+			fmt.Sprintf("give --device %v for InfiniBand, or --device %v to stay on RoCE", other, e.port))
+	}
+}
+
+func (e *exam) kernelInterface() (port.KernelInterface, error) {
+	all, err := e.network.kernelInterfaces()
+	if err != nil {
+		return port.KernelInterface{}, err
+	}
+	return port.FindKernelInterface(all, e.port.GIDs, e.config.PKey)
+}
+
+func (e *exam) checkKernelIPoIB() {
+	if !e.onInfiniBand() || len(e.port.GIDs) == 0 || !e.config.Port().NeedsKernelInterface(e.port.Attr) {
+		return
+	}
+	switch found, err := e.kernelInterface(); {
+	case err == nil:
+		e.pass("%s is up, with carrier", found.Name)
+	case found.Up && e.binding == nil: // what is wrong with the port explains why there is no carrier
+	default:
+		e.failWith(err)
+	}
+}
+
+// checkManager finds a subnet manager that has died, which leaves ports active. It asks only if
+// nothing else could be the cause of a refusal, and so only through device nodes that can be opened.
+func (e *exam) checkManager() {
+	failed := slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Severity == Failure })
+	if e.binding == nil || failed || !e.config.Port().RDMACM {
+		return
+	}
+	if _, err := e.kernelInterface(); err != nil {
+		return // a limited member that is in no group is given no path, even to itself
+	}
+	switch answers, err := e.network.managerAnswers(*e.binding); {
+	case err != nil:
+		e.warn(err.Error(), "check the fabric's manager with `sminfo` instead")
+	case !answers:
+		e.fail(fmt.Sprintf("%v is still active, but no subnet manager answers", e.port),
+			"start OpenSM or the switch's manager, and check with `sminfo`")
+	default:
+		e.pass("answers")
+	}
+}
