@@ -49,7 +49,7 @@ func (m *CM) returnPath(from mad.Address, r *req) subnet.Path {
 	local := m.cfg.Binding
 	v := verbs.AddressVector{
 		Port: local.Port, SL: r.sl, StaticRate: r.rate,
-		Global: r.hopLimit > 0, DGID: r.diallerGID, GIDIndex: local.GID.Index,
+		Global: r.hopLimit > 0 || local.Attr.GRHRequired, DGID: r.diallerGID, GIDIndex: local.GID.Index,
 		HopLimit: r.hopLimit, TrafficClass: r.trafficClass, FlowLabel: r.flowLabel,
 	}
 	if local.Attr.InfiniBand {

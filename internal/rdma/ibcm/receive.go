@@ -80,6 +80,9 @@ func (m *CM) onREQ(from mad.Address, tid mad.TID, r *req, admit bool) {
 	if refusal, counter := m.screen(from, r); refusal != nil {
 		refusal.ends, refusal.about = ends{recipient: r.sender}, aboutREQ
 		m.cfg.Stats.RejectsSent[counter].Add(1)
+		if m.cfg.Binding.Attr.GRHRequired { // the REQ may have come without one
+			from.Global, from.GID = true, r.diallerGID
+		}
 		m.tell(from, tid, refusal)
 		return
 	}

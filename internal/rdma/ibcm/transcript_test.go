@@ -22,7 +22,7 @@ import (
 //
 //	NODE dial PEER [QP]     Resolve and Connect
 //	NODE accept ID [QP]     and likewise establish, reject, notify, disconnect, abandon, release, attrs
-//	NODE admit on|off       NODE send fails|works       NODE restart|close|counters
+//	NODE admit on|off       NODE send fails|works       NODE restart|close|counters|require-grh
 //	lose TYPE...            lose the next message of each type
 //	replay N [CHANGE]       deliver message N again, or a changed copy
 //	wait DURATION           infiniband (the default is RoCE)
@@ -39,6 +39,7 @@ func TestTranscripts(t *testing.T) {
 
 type sent struct {
 	from, to string
+	grh      bool // on InfiniBand
 	datagram mad.Datagram
 }
 
@@ -119,6 +120,8 @@ func (s *script) call(name, verb, arg, qp string) error {
 		n.sendErr = map[string]error{"fails": errors.New("send failed")}[arg]
 	case "restart":
 		s.nodes[name] = newNode(n.digit, n.cfg.Binding.Attr.InfiniBand, 1)
+	case "require-grh":
+		n.cfg.Binding.Attr.GRHRequired = true
 	case "close":
 		return n.Close()
 	case "counters":
@@ -126,7 +129,11 @@ func (s *script) call(name, verb, arg, qp string) error {
 			s.printf("%v %d", e, n.stats.Events[e].Load())
 		}
 	case "dial":
-		id, err := n.Resolve(s.nodes[arg].target())
+		target := s.nodes[arg].target()
+		if n.cfg.Binding.Attr.GRHRequired { // as package sa gives it
+			target.Path.Vector.Global, target.Path.Vector.HopLimit = true, 1
+		}
+		id, err := n.Resolve(target)
 		if err != nil {
 			return err
 		}
@@ -213,11 +220,15 @@ func (s *script) deliver(m sent) {
 	tid, msg, _ := decode(&m.datagram)
 	_, counter := msg.kind()
 	kind, fate := strings.ToUpper(counter.String()), ""
+	source := s.nodes[m.from].source()
+	if m.grh {
+		source.Global, source.GID, fate = true, s.nodes[m.from].cfg.Binding.GID.GID, " grh"
+	}
 	if s.lose[kind] > 0 {
 		s.lose[kind]--
-		fate = " (lost)"
+		fate += " (lost)"
 	} else {
-		s.nodes[m.to].in = append(s.nodes[m.to].in, packet{s.nodes[m.from].source(), m.datagram})
+		s.nodes[m.to].in = append(s.nodes[m.to].in, packet{source, m.datagram})
 	}
 	s.printf("%d. %s -> %s %s tid=%x %s%s", len(s.history), m.from, m.to, kind, tid, describe(msg), fate)
 }
@@ -237,7 +248,11 @@ func (s *script) settle() {
 			}
 			for _, p := range n.out {
 				to := fmt.Sprintf("%x", uint16(p.address.LID)|uint16(p.address.GID[15]))
-				s.deliver(sent{name, to, p.datagram})
+				grh := p.address.Global && n.cfg.Binding.Attr.InfiniBand
+				if grh && p.address.GID != s.nodes[to].cfg.Binding.GID.GID {
+					s.t.Errorf("a GRH for %s names %v", to, p.address.GID)
+				}
+				s.deliver(sent{name, to, grh, p.datagram})
 				busy = true
 			}
 			n.out = nil

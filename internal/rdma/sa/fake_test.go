@@ -35,6 +35,7 @@ type rig struct {
 	status     mad.Status  // if set, the answer to everything
 	lose       func() bool // asked for each request and each answer
 	requests   []message
+	addresses  []mad.Address // of the requests
 	members    map[verbs.GID]joinState
 	replies    []mad.Datagram
 }
@@ -50,7 +51,7 @@ func newRig(t *testing.T) *rig {
 
 func (r *rig) Send(to mad.Address, d *mad.Datagram) error {
 	request, _ := decode(d)
-	r.requests = append(r.requests, request)
+	r.requests, r.addresses = append(r.requests, request), append(r.addresses, to)
 	if to.LID != r.smLID || r.lose() {
 		return nil
 	}

@@ -44,12 +44,16 @@ func (l *lookup) next(c *Client) *message {
 	if c.cfg.ServiceLevel != 0 {
 		mask |= pathSL
 	}
-	if c.cfg.TrafficClass != 0 {
+	class := c.cfg.TrafficClass
+	if class == 0 && c.broadcast != nil {
+		// As Linux asks, or a QoS policy could give the two directions different service levels.
+		class, mask = c.broadcast.trafficClass, mask|pathTrafficClass
+	} else if class != 0 {
 		mask |= pathTrafficClass
 	}
 	return &message{method: mad.MethodGet, mask: mask, record: &pathRecord{
 		dgid: l.port, sgid: c.cfg.Binding.GID.GID, reversible: true, count: 1,
-		route: route{pkey: c.cfg.Binding.PKey, sl: c.cfg.ServiceLevel, trafficClass: c.cfg.TrafficClass},
+		route: route{pkey: c.cfg.Binding.PKey, sl: c.cfg.ServiceLevel, trafficClass: class},
 	}}
 }
 

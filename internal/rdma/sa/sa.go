@@ -4,6 +4,7 @@
 package sa
 
 import (
+	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -40,8 +41,8 @@ var errTooMany = errors.New("too many requests to the subnet administrator")
 type Config struct {
 	Port    mad.Port // stays the caller's to close, after the Client
 	Binding hca.Binding
-	// ServiceLevel and TrafficClass, unless zero, are asked for in paths. Groups have the
-	// broadcast group's.
+	// ServiceLevel and TrafficClass, unless zero, are asked for in paths; a zero TrafficClass
+	// means the broadcast group's. Groups have the broadcast group's of both.
 	ServiceLevel, TrafficClass uint8
 	Stats                      *stats.Set
 	Rand                       *rand.Rand
@@ -190,8 +191,20 @@ func (c *Client) attempt(x *exchange) {
 func (c *Client) send(request *message) error {
 	c.lastTID++
 	request.tid = c.lastTID
+	return c.cfg.Port.Send(c.address(), request.encode())
+}
+
+// address is that of the SA. The port is told only its LID, so a GRH names it by the GUID to
+// which every SA answers, in our own subnet.
+func (c *Client) address() mad.Address {
+	const wellKnownGUID = 2
 	port := c.cfg.Binding.Attr
-	return c.cfg.Port.Send(mad.Address{LID: port.SMLID, SL: port.SMSL}, request.encode())
+	to := mad.Address{LID: port.SMLID, SL: port.SMSL}
+	if port.GRHRequired {
+		to.Global, to.GID = true, c.cfg.Binding.GID.GID
+		binary.BigEndian.PutUint64(to.GID[8:], wellKnownGUID)
+	}
+	return to
 }
 
 func (c *Client) receiveAll() {
@@ -232,10 +245,14 @@ func (c *Client) receive(from mad.Address) bool {
 	return true
 }
 
-// pathTo turns a record into a path. On InfiniBand a GRH is needed only for a group or to
-// leave the subnet, which the SA shows by a hop limit.
+// pathTo turns a record into a path. A GRH is needed for a group, wherever the SA gives a hop
+// limit, and on a port that requires one.
 func (c *Client) pathTo(gid verbs.GID, r route) subnet.Path {
 	local := c.cfg.Binding
+	if local.Attr.GRHRequired && !gid.IsMulticast() {
+		// In a REQ, one hop has the acceptor answer with a GRH too, and still means this subnet.
+		r.hopLimit = max(r.hopLimit, 1)
+	}
 	return subnet.Path{
 		Vector: verbs.AddressVector{
 			Port: local.Port, DLID: r.lid, SL: r.sl, StaticRate: r.rate,

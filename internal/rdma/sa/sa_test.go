@@ -4,6 +4,7 @@ import (
 	"errors"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -35,6 +36,43 @@ func TestPathLookupsShareARequest(t *testing.T) {
 	}
 	if asked := pathSL | pathTrafficClass | pathReversible | pathPKey; len(r.requests) != 1 || r.requests[0].mask&asked != asked {
 		t.Errorf("requests: %+v", r.requests)
+	}
+}
+
+func TestPathsHaveTheBroadcastGroupsClassUnlessOneIsGiven(t *testing.T) {
+	for given, want := range map[uint8]uint8{0: everyField.trafficClass, 0x20: 0x20} {
+		r := newRig(t)
+		r.cfg.TrafficClass = given
+		r.Join(r.clock, broadcast, false)
+		r.succeed(1)
+		r.FindPath(r.clock, peer)
+		if got := r.succeed(1)[0].Path.Vector.TrafficClass; got != want || r.requests[1].mask&pathTrafficClass == 0 {
+			t.Errorf("given %#x: class %#x, want %#x; mask %#x", given, got, want, r.requests[1].mask)
+		}
+	}
+}
+
+func TestEverythingHasAGRHOnlyWhereThePortRequiresIt(t *testing.T) {
+	for _, required := range []bool{false, true} {
+		r := newRig(t)
+		r.cfg.Binding.GID.GID = gid("fec0:0:0:7:1:2:3:4")
+		r.Reset(verbs.PortAttr{InfiniBand: true, LID: 8, SMLID: 1, SMSL: 4, GRHRequired: required})
+		wantSA, wantHops := mad.Address{LID: 1, SL: 4}, uint8(0)
+		if required {
+			wantSA.Global, wantSA.GID, wantHops = true, gid("fec0:0:0:7::2"), 1
+		}
+		r.Join(r.clock, broadcast, false)
+		r.succeed(1)
+		r.FindPath(r.clock, peer)
+		if v := r.succeed(1)[0].Path.Vector; v.Global != required || v.HopLimit != wantHops || v.DGID != peer {
+			t.Errorf("required %t: the path is %+v", required, v)
+		}
+		if err := r.Close(); err != nil {
+			t.Fatal(err)
+		}
+		if want := []mad.Address{wantSA, wantSA, wantSA}; !slices.Equal(r.addresses, want) {
+			t.Errorf("required %t: the join, the lookup and the leave went to %+v", required, r.addresses)
+		}
 	}
 }
 
