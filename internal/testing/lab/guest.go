@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"ipoibd/internal/testing/lab/agent"
+	"ipoibd/internal/testing/lab/ibswitch"
 )
 
 // Guest is a virtual machine, seen from one of its network namespaces.
@@ -32,7 +33,11 @@ type machine struct {
 }
 
 func newGuest(l *Lab, n int, o Options) *Guest {
-	return &Guest{t: l.t, machine: &machine{N: n, lab: l, options: o, image: prepare(l.t, o.Kernel)}}
+	l.t.Helper()
+	if o.InfiniBand && (o.Kernel != Linux612 || l.Switch == nil || n > ibswitch.Ports) {
+		l.t.Fatalf("lab: guest %d: InfiniBand needs kernel %s and one of the switch's first %d ports", n, Linux612, ibswitch.Ports)
+	}
+	return &Guest{t: l.t, machine: &machine{N: n, lab: l, options: o, image: prepare(l.t, o)}}
 }
 
 func (g *Guest) String() string {
@@ -63,7 +68,17 @@ func (g *Guest) Kernel() Kernel { return g.options.Kernel }
 func (g *Guest) Addr() netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(g.N)}) }
 
 // MAC returns the Ethernet address of eth0.
-func (g *Guest) MAC() net.HardwareAddr { return net.HardwareAddr{0x52, 0x54, 0, 0, 0, byte(g.N)} }
+func (g *Guest) MAC() net.HardwareAddr { return macOf(g.N) }
+
+func macOf(n int) net.HardwareAddr { return net.HardwareAddr{0x52, 0x54, 0, 0, 0, byte(n)} }
+
+// Device returns the name of the guest's RDMA device.
+func (g *Guest) Device() string {
+	if g.options.InfiniBand {
+		return "ibp0"
+	}
+	return "rxe0"
+}
 
 // LinkLocal returns the link-local address of eth0, which is also GID 0 of rxe0.
 func (g *Guest) LinkLocal() netip.Addr {
@@ -93,7 +108,13 @@ func (g *Guest) tryBoot() error {
 		return err
 	}
 	g.vm.Store(v)
-	network := agent.Network{Address: netip.PrefixFrom(g.Addr(), 24), MTU: g.options.MTU, NoRXE: g.options.NoRXE}
+	network := agent.Network{Address: netip.PrefixFrom(g.Addr(), 24), MTU: g.options.MTU}
+	if !g.options.NoRXE {
+		network.Device = g.Device()
+	}
+	if g.options.InfiniBand {
+		network.InfiniBand = &agent.InfiniBand{RequireGRH: g.options.RequireGRH, FirstQPN: g.options.FirstQPN}
+	}
 	if g.lab.Switch != nil {
 		g.lab.Switch.enable(g.N)
 	}

@@ -5,6 +5,8 @@
 // rdma_ucm is loaded until asked for. A guest sees the host's programs, and may write anywhere:
 // writes stay in its memory. The host's own files are under /host, read-only.
 //
+// A guest can have an emulated InfiniBand port in place of rxe0: see InfiniBand.
+//
 // Methods that return no error fail the test, so call them from the test's goroutine.
 package lab
 
@@ -45,7 +47,11 @@ type Options struct {
 	MemoryMiB int      // 2048
 	MTU       int      // of eth0; 9000
 	Modules   []string // loaded after each boot, such as "rdma_ucm"
-	NoRXE     bool     // leave rxe0 out
+	NoRXE     bool     // leave rxe0 or ibp0 out, for `rdma link add NAME type rxe netdev eth0`
+
+	InfiniBand bool   // ibp0 in place of rxe0, with OpenSM and the diagnostics at hand; kernel 6.12 only
+	RequireGRH bool   // ibp0 sends and receives only with a GRH, as a virtual function does
+	FirstQPN   uint32 // ibp0 numbers its queue pairs from here, such as 0x400000
 
 	Layers     []string // directories from Unpack, laid over the guest's root
 	Init       string   // a program to be PID 1, beside the agent
@@ -67,8 +73,9 @@ type Lab struct {
 	Guests []*Guest // guest N is Guests[N-1]
 	Switch *Switch  // nil for a cabled pair
 
-	t     TB
-	cable [2]*os.File
+	t            TB
+	cable        [2]*os.File
+	renumberings int // how often a subnet manager has changed every LID
 }
 
 // New boots a guest for each of the options, on one switch.
@@ -109,7 +116,7 @@ func CabledPair(t TB, o Options) (a, b *Guest) {
 func open(t TB, guests []Options) *Lab {
 	t.Helper()
 	for _, o := range guests {
-		prepare(t, o.withDefaults().Kernel)
+		prepare(t, o.withDefaults())
 	}
 	lockMachine(t)
 	l := &Lab{t: t}

@@ -24,19 +24,27 @@ const bootTimeout = 2 * time.Minute
 // image is what a guest boots from.
 type image struct {
 	cache, kernelDir, agent string
+	layers                  []string
+	rxe                     string // a module to load in place of the kernel's rdma_rxe
 }
 
-func prepare(t TB, k Kernel) image {
+func prepare(t TB, o Options) image {
 	t.Helper()
-	return image{
-		kernelDir: cached(t, "kernel-"+string(k)),
+	im := image{
+		kernelDir: cached(t, "kernel-"+string(o.Kernel)),
 		cache:     setup(t, "cache"),
 		agent:     build(t, "agent", []string{"CGO_ENABLED=0"}, "build", "-ldflags=-s -w", "./internal/testing/cmd/agent"),
 	}
+	im.layers = append([]string{im.kernelDir, "guest"}, o.Layers...)
+	if o.InfiniBand {
+		im.layers = append(im.layers, cached(t, "opensm"))
+		im.rxe = filepath.Join(cached(t, "ibport"), "rdma_rxe.ko")
+	}
+	return im
 }
 
 // initrd returns a cpio archive, in memory, of the agent, the early modules and the list of the root's layers.
-func (im image) initrd(extraLayers []string) (*os.File, error) {
+func (im image) initrd() (*os.File, error) {
 	var archive bytes.Buffer
 	add := func(name string, mode int, data []byte) {
 		fmt.Fprintf(&archive, "070701%08x%08x%016x%08x%08x%08x%032x%08x%08x%s\x00",
@@ -46,7 +54,7 @@ func (im image) initrd(extraLayers []string) (*os.File, error) {
 		archive.Write(make([]byte, -archive.Len()&3))
 	}
 	var layers []string
-	for _, dir := range append([]string{im.kernelDir, "guest"}, extraLayers...) {
+	for _, dir := range im.layers {
 		layers = append(layers, "/cache/"+filepath.Base(dir))
 	}
 	add("layers", unix.S_IFREG|0o644, []byte(strings.Join(layers, ":")))
@@ -59,6 +67,9 @@ func (im image) initrd(extraLayers []string) (*os.File, error) {
 	files := map[string]string{"init": im.agent}
 	for _, m := range modules {
 		files["modules/"+m.Name()] = filepath.Join(im.kernelDir, "early", m.Name())
+		if im.rxe != "" && strings.HasSuffix(m.Name(), "-rdma_rxe.ko") {
+			files["modules/"+m.Name()] = im.rxe
+		}
 	}
 	for name, path := range files {
 		data, err := os.ReadFile(path)
@@ -124,7 +135,7 @@ type vm struct {
 // startVM takes over wire, and returns once the agent answers.
 func (g *Guest) startVM(wire *os.File) (*vm, error) {
 	defer wire.Close()
-	initrd, err := g.image.initrd(g.options.Layers)
+	initrd, err := g.image.initrd()
 	if err != nil {
 		return nil, err
 	}

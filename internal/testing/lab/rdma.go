@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// Resources counts the objects of rxe0 as the kernel sees them, its own among them.
+// Resources counts the objects of the RDMA device as the kernel sees them, its own among them.
 type Resources struct {
 	Contexts int `json:"ctx"`
 	PDs      int `json:"pd"`
@@ -21,7 +21,7 @@ type Resources struct {
 // Resources reads `rdma resource`.
 func (g *Guest) Resources() Resources {
 	g.t.Helper()
-	out := g.In("").Run("rdma -j resource show rxe0")
+	out := g.In("").Run("rdma -j resource show %s", g.Device())
 	var devices []Resources
 	if err := json.Unmarshal([]byte(out), &devices); err != nil || len(devices) != 1 {
 		g.t.Fatalf("%v: cannot read `rdma resource` (%v): %s", g, err, out)
@@ -40,11 +40,11 @@ func (g *Guest) AwaitResources(want Resources) {
 	})
 }
 
-// CMCounter reads a counter of the kernel's connection manager on rxe0. The group is "rx_msgs", "tx_msgs",
+// CMCounter reads a counter of the kernel's connection manager. The group is "rx_msgs", "tx_msgs",
 // "tx_retries" or "rx_duplicates", and the message one of "req", "mra", "rej", "rep", "rtu", "dreq" and "drep".
 func (g *Guest) CMCounter(group, message string) int {
 	g.t.Helper()
-	n, err := strconv.Atoi(strings.TrimSpace(g.ReadFile("/sys/class/infiniband/rxe0/ports/1/cm_" + group + "/" + message)))
+	n, err := strconv.Atoi(strings.TrimSpace(g.ReadFile("/sys/class/infiniband/" + g.Device() + "/ports/1/cm_" + group + "/" + message)))
 	g.must(err)
 	return n
 }

@@ -9,6 +9,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"ipoibd/internal/testing/lab/ibswitch"
 )
 
 const (
@@ -16,12 +18,16 @@ const (
 	// A guest that takes no frame for this long has its link down, and must not hold up the others.
 	stallTimeout = 2 * time.Second
 	ethernetSize = 14
+	bthSize      = 12
 )
 
 // Switch joins the guests. It loses frames only when told to, or towards a guest that has stopped receiving:
 // under load it slows the sender instead. Its methods are safe for any goroutine.
+//
+// InfiniBand packets meet its loss, cuts, filter and captures too, on their way to a switch of their own.
 type Switch struct {
-	running sync.WaitGroup
+	running    sync.WaitGroup
+	infiniBand *ibswitch.Switch
 
 	mu       sync.Mutex
 	ports    map[int]*port
@@ -42,7 +48,9 @@ type port struct {
 }
 
 func newSwitch() *Switch {
-	return &Switch{ports: map[int]*port{}, cut: map[int]bool{}, random: rand.New(rand.NewPCG(1, 1))}
+	s := &Switch{ports: map[int]*port{}, cut: map[int]bool{}, random: rand.New(rand.NewPCG(1, 1))}
+	s.infiniBand = ibswitch.New(cables{s})
+	return s
 }
 
 // SetLoss drops this fraction of all frames, at random.
@@ -108,6 +116,9 @@ func (s *Switch) close() {
 }
 
 func (s *Switch) receive(n int, p *port) {
+	if n <= ibswitch.Ports {
+		defer s.infiniBand.Unplug(ibswitch.Port(n))
+	}
 	defer close(p.gone)
 	defer p.conn.Close()
 	in := bufio.NewReaderSize(p.conn, 256<<10)
@@ -124,7 +135,11 @@ func (s *Switch) receive(n int, p *port) {
 		if len(record) < 4+ethernetSize {
 			continue
 		}
-		targets = s.route(Frame{From: n, Data: record[4:]}, targets[:0])
+		f := Frame{From: n, Data: record[4:]}
+		if s.toInfiniBand(f) {
+			continue
+		}
+		targets = s.route(f, targets[:0])
 		for _, target := range targets {
 			s.enqueue(target, record)
 		}
@@ -135,23 +150,34 @@ func (s *Switch) receive(n int, p *port) {
 func (s *Switch) route(f Frame, targets []*port) []*port {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	to := f.To()
-	if s.cut[f.From] || s.cut[to] || s.loss > 0 && s.random.Float64() < s.loss || s.filter != nil && !s.filter(f) {
-		s.dropped++
+	if !s.admit(f) {
 		return targets
+	}
+	to := f.To()
+	for n, p := range s.ports {
+		if n != f.From && (to == 0 || to == n) && !s.cut[n] && p.receiving() {
+			targets = append(targets, p)
+		}
+	}
+	return targets
+}
+
+// admit drops a frame or captures it. The caller holds mu.
+func (s *Switch) admit(f Frame) bool {
+	if s.cut[f.From] || s.cut[f.To()] || s.loss > 0 && s.random.Float64() < s.loss || s.filter != nil && !s.filter(f) {
+		s.dropped++
+		return false
 	}
 	for _, c := range s.captures {
 		c.record(f.Data)
 	}
-	for n, p := range s.ports {
-		if n != f.From && (to == 0 || to == n) && p.enabled && !s.cut[n] {
-			p.stalled = p.stalled && len(p.queue) == cap(p.queue)
-			if !p.stalled {
-				targets = append(targets, p)
-			}
-		}
-	}
-	return targets
+	return true
+}
+
+// receiving reports whether frames should be queued for the port. The caller holds Switch.mu.
+func (p *port) receiving() bool {
+	p.stalled = p.stalled && len(p.queue) == cap(p.queue)
+	return p.enabled && !p.stalled
 }
 
 func (s *Switch) enqueue(p *port, record []byte) {
@@ -197,6 +223,8 @@ func (f Frame) To() int {
 	return 0
 }
 
+func (f Frame) etherType() uint16 { return binary.BigEndian.Uint16(f.Data[12:]) }
+
 // Opcode is the operation of an InfiniBand packet.
 type Opcode uint8
 
@@ -217,12 +245,15 @@ type BTH struct {
 	Payload []byte // all that follows it: for a datagram, the 8-byte DETH comes first
 }
 
-// BTH decodes the frame if it is RoCE v2.
+// BTH decodes the frame if it is RoCE v2 or InfiniBand.
 func (f Frame) BTH() (BTH, bool) {
-	const udp, rocePort, udpSize, bthSize = 17, 4791, 8, 12
+	if p, ok := f.InfiniBand(); ok {
+		return decodeBTH(p.Transport()), true
+	}
+	const udp, rocePort, udpSize = 17, 4791, 8
 	ip := f.Data[ethernetSize:]
 	var offset int
-	switch etherType := binary.BigEndian.Uint16(f.Data[12:]); {
+	switch etherType := f.etherType(); {
 	case etherType == 0x0800 && len(ip) >= 20 && ip[9] == udp:
 		offset = int(ip[0]&0xf) * 4
 	case etherType == 0x86dd && len(ip) >= 40 && ip[6] == udp:
@@ -233,6 +264,9 @@ func (f Frame) BTH() (BTH, bool) {
 	if len(ip) < offset+udpSize+bthSize || binary.BigEndian.Uint16(ip[offset+2:]) != rocePort {
 		return BTH{}, false
 	}
-	bth := ip[offset+udpSize:]
-	return BTH{Opcode: Opcode(bth[0]), DestQPN: binary.BigEndian.Uint32(bth[4:]) & 0xffffff, Payload: bth[bthSize:]}, true
+	return decodeBTH(ip[offset+udpSize:]), true
+}
+
+func decodeBTH(bth []byte) BTH {
+	return BTH{Opcode: Opcode(bth[0]), DestQPN: binary.BigEndian.Uint32(bth[4:]) & 0xffffff, Payload: bth[bthSize:]}
 }
