@@ -44,7 +44,7 @@ test-lab: setup test-runner ## Run the tests that boot guests
 	@$(GO_TEST) -tags $(LAB_TAGS) -p 1 -count 1 -timeout $(LAB_TIMEOUT) -run '^($(LAB_TESTS))$$' $(TESTFLAGS) $(LAB_PKGS)
 
 test-release: setup test-runner ## Run earlier releases against this tree; needs git's history
-	$(GO_TEST) -tags lab,release -p 1 -count 1 -run '^TestRelease' $(TESTFLAGS) ./internal/testing/compat ./deploy
+	$(GO_TEST) -tags lab,release -p 1 -count 1 -timeout $(LAB_TIMEOUT) -run '^TestRelease' $(TESTFLAGS) ./internal/testing/compat ./deploy
 
 record-release: headers ## Write down what each release promised, from git's history
 	go test -tags release -run '^TestReleaseRecords$$' ./internal/testing/compat -update

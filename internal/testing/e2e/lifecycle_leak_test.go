@@ -14,7 +14,7 @@ import (
 
 func TestNothingLeaks(t *testing.T) {
 	l := newFaultLab(t, "rdma_ucm")
-	count := 100
+	count := 30
 	if lab.Soak() {
 		count = 1000
 	}

@@ -32,7 +32,7 @@ func newFaultLab(t *testing.T, modules ...string) faultLab {
 	t.Helper()
 	lab.DaemonBinary(t)
 	lab.Build(t, "./internal/testing/cmd/holder")
-	l := lab.New(t, lab.Options{Kernel: lab.Linux612, Modules: modules}, lab.Options{Kernel: lab.Linux61, Modules: modules})
+	l := lab.Shared(t, lab.Options{Kernel: lab.Linux612, Modules: modules}, lab.Options{Kernel: lab.Linux61, Modules: modules})
 	return faultLab{l.Switch, l.Guests[0], l.Guests[1]}
 }
 

@@ -27,9 +27,11 @@ func TestLinkOfDaemons(t *testing.T) {
 			a.pingWhole(c, bigPacket)
 			c.pingWhole(b, bigPacket)
 
-			followsRoutes(a, b, c)
-			followsAddresses(t, a, b, c)
-			followsMemberships(t, a, b)
+			if cm == "rdmacm" || lab.Soak() { // the connection manager has no part in these
+				followsRoutes(a, b, c)
+				followsAddresses(t, a, b, c)
+				followsMemberships(t, a, b)
+			}
 		})
 		l.run(t, cm+" on a 1500-byte underlay", func(t *testing.T, a, b, _ *member) { smallUnderlay(t, a, b, "--cm "+cm) })
 	}

@@ -17,7 +17,7 @@ func TestLinuxIPoIB(t *testing.T) {
 	for i, srq := range []string{"on", "off"} {
 		for j, first := range []string{"ipoibd", "Linux"} {
 			for k, kernel := range lab.Kernels {
-				if lab.Soak() || k == (i+j)%2 {
+				if lab.Soak() || i == j && j == k { // each choice once
 					l.run(t, fmt.Sprintf("connected, srq %s, %s first, on %s", srq, first, kernel), func(_ *testing.T, a, b, linux *member) {
 						connectsToLinux([]*member{a, b}[k], linux, "--cm native --srq "+srq, first == "Linux")
 					})

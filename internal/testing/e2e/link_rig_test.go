@@ -28,7 +28,7 @@ type linkLab struct{ *lab.Lab }
 func newLinkLab(t *testing.T) linkLab {
 	t.Helper()
 	lab.DaemonBinary(t)
-	return linkLab{lab.New(t, lab.Options{}, lab.Options{Kernel: lab.Linux61}, lab.Options{})}
+	return linkLab{lab.Shared(t, lab.Options{}, lab.Options{Kernel: lab.Linux61}, lab.Options{})}
 }
 
 func (l linkLab) run(t *testing.T, name string, test func(t *testing.T, a, b, c *member)) {

@@ -15,8 +15,8 @@ const sharedFile = `peer = ["198.51.100.1/24=192.0.2.1", "198.51.100.2/24=192.0.
 
 // TestOperatorSession uses each subcommand on two real nodes that share one file.
 func TestOperatorSession(t *testing.T) {
-	lab.DaemonBinary(t)
-	_, a, b := lab.Pair(t, lab.Options{})
+	l := newFaultLab(t)
+	a, b := l.newer, l.older
 	expect := func(g *lab.Guest, command string, wantCode int, want string) {
 		t.Helper()
 		out, err := g.Try("%s", command)
@@ -64,4 +64,5 @@ func TestOperatorSession(t *testing.T) {
 	a.Run("ip route del 192.0.2.22/32 dev ipoib0")
 	first.Stop()
 	second.Stop()
+	b.Run("ip addr del 192.0.2.22/24 dev eth0")
 }

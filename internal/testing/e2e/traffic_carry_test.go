@@ -62,10 +62,14 @@ func TestCarriesIP(t *testing.T) {
 	runPairings := func(t *testing.T, first, second lab.Kernel) {
 		lab.DaemonBinary(t)
 		modules := []string{"rdma_ucm"}
-		l := lab.New(t, lab.Options{Kernel: first, Modules: modules}, lab.Options{Kernel: second, Modules: modules})
-		for _, p := range pairings {
+		l := lab.Shared(t, lab.Options{Kernel: first, Modules: modules}, lab.Options{Kernel: second, Modules: modules})
+		for i, p := range pairings {
+			size := uint64(50 << 20)
+			if i > 0 && !lab.Soak() {
+				size = 8 << 20
+			}
 			t.Run(p.name, func(t *testing.T) {
-				carriesIP(t, l.Switch, newSubject(t, l.Guests[0]), p.a, newSubject(t, l.Guests[1]), p.b)
+				carriesIP(t, l.Switch, newSubject(t, l.Guests[0]), p.a, newSubject(t, l.Guests[1]), p.b, size)
 			})
 		}
 	}
@@ -78,7 +82,7 @@ func TestCarriesIP(t *testing.T) {
 	}
 }
 
-func carriesIP(t *testing.T, wire *lab.Switch, a *subject, aSetup setup, b *subject, bSetup setup) {
+func carriesIP(t *testing.T, wire *lab.Switch, a *subject, aSetup setup, b *subject, bSetup setup, size uint64) {
 	aBaseline, bBaseline := a.Resources(), b.Resources()
 	capture := wire.Capture()
 	meeting(byDualStackEntries).start(a, aSetup.flags(), b, bSetup.flags())
@@ -93,8 +97,7 @@ func carriesIP(t *testing.T, wire *lab.Switch, a *subject, aSetup setup, b *subj
 		from, to := way.from, way.to
 		from.Run("ping -c 1 -W 5 -M do -s 65492 %s", to.ip)
 		from.Run("ping -c 1 -W 5 -M do -s 65472 %s", to.ipv6())
-		const size = 50 << 20
-		from.Transfer(to.Guest, way.streamAddress, size)
+		from.Transfer(to.Guest, way.streamAddress, int64(size))
 
 		s := from.daemon.Status()
 		peer, want := s.Peers[0], way.ours.agreedWith(way.theirs)
@@ -166,7 +169,7 @@ func TestFlowsStayInOrder(t *testing.T) {
 
 func TestEightDaemonsInOneGuest(t *testing.T) {
 	lab.DaemonBinary(t)
-	g := lab.Single(t, lab.Options{Modules: []string{"rdma_ucm"}})
+	g := lab.Shared(t, lab.Options{Modules: []string{"rdma_ucm"}}).Guests[0]
 	const count = 8
 	underlay := func(i int) string { return fmt.Sprintf("192.0.2.%d", 101+i) }
 	var nodes []*subject

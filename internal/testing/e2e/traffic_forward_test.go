@@ -18,8 +18,9 @@ func TestForwarding(t *testing.T) {
 	l.run(t, "MTU of each peer", lab.Linux61, keepsEachPeersMTU)
 	l.run(t, "unreachable", lab.Linux61, reportsUnreachable)
 	l.run(t, "source check", lab.Linux612, checksSources)
-	for _, kernel := range lab.Kernels {
-		l.run(t, "onward", kernel, forwardsOnward)
+	l.run(t, "onward", lab.Linux61, forwardsOnward)
+	if lab.Soak() {
+		l.run(t, "onward", lab.Linux612, forwardsOnward)
 	}
 }
 

@@ -40,7 +40,7 @@ func (s *subject) refusesToStart(code int, command, cause, remedy string) {
 
 func TestStartFailures(t *testing.T) {
 	lab.DaemonBinary(t)
-	g := lab.Single(t, lab.Options{})
+	g := lab.Shared(t, lab.Options{}).Guests[0]
 	g.InstallDaemon()
 	const daemon = "ipoibd --address 198.51.100.1/24 --peer 203.0.113.0/24=192.0.2.2 "
 	run := func(name string, test func(s *subject)) {

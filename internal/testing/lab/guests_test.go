@@ -24,11 +24,12 @@ func TestInGuests(t *testing.T) {
 	pattern := os.Getenv("GUEST_RUN")
 	for _, kernel := range lab.Kernels {
 		t.Run(string(kernel), func(t *testing.T) {
+			lab.Shared(t) // one turn on the machine for all the packages
 			total := 0
 			for _, p := range packages {
-				// A boot for each, since some need ib_cm loaded and others need it gone.
+				// Each finds the guest as after a boot, so without ib_cm.
 				t.Run(strings.TrimPrefix(p.Path, "./"), func(t *testing.T) {
-					passed := lab.Single(t, lab.Options{Kernel: kernel, CPUs: 2}).RunTests(p, pattern)
+					passed := lab.Shared(t, lab.Options{Kernel: kernel, CPUs: 2}).Guests[0].RunTests(p, pattern)
 					if total += passed; passed == 0 && pattern == "" {
 						t.Error("no test passed")
 					}

@@ -4,6 +4,7 @@ package lab_test
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -110,6 +111,26 @@ func TestLab(t *testing.T) {
 		a.Reach(b.Addr().String(), time.Minute)
 		b.Run("test ! -e /etc/mark")
 	})
+}
+
+func TestSharedGuests(t *testing.T) {
+	lab.Shared(t) // one turn on the machine for all the steps
+	var boots []string
+	use := func(name, command string, wantBoots, wantErrors int) {
+		witness := &witness{T: t}
+		t.Run(name, func(t *testing.T) {
+			witness.T = t
+			g := lab.Shared(witness, lab.Options{}).Guests[0]
+			g.Run("test ! -e /sys/module/ib_cm -a ! -e /run/netns/left && ! ip address | grep 203.0.113 && %s", command)
+			boots = slices.Compact(append(boots, g.ReadFile("/proc/sys/kernel/random/boot_id")))
+		})
+		if len(boots) != wantBoots || witness.errors != wantErrors {
+			t.Errorf("%s: %d boots and %d failures, want %d and %d", name, len(boots), witness.errors, wantBoots, wantErrors)
+		}
+	}
+	use("what is undone", "modprobe rdma_ucm && ip netns add left", 1, 0)
+	use("what is left", "ip address add 203.0.113.1/24 dev eth0", 1, 0)
+	use("a kernel's complaint", "echo '<4>WARNING: planted by the test' >/dev/kmsg", 2, 1)
 }
 
 func wantText(t *testing.T, got, want string) {
