@@ -146,7 +146,7 @@ func (w apiWriter) definition(named *types.Named) string {
 			lines = append(lines, method.Name()+w.signature(method))
 		}
 		if !isPromised(named.Obj()) && !w.aliased[named] {
-			lines = append(lines, "internal()") // only this module implements it, so it may grow
+			lines = append(lines, "internal"+named.Obj().Name()+"()") // only this module implements it, so it may grow
 		}
 		return "interface {\n" + strings.Join(lines, "\n") + "\n}"
 	default:
