@@ -197,7 +197,7 @@ func (c *Client) send(request *message) error {
 // address is that of the SA. The port is told only its LID, so a GRH names it by the GUID to
 // which every SA answers, in our own subnet.
 func (c *Client) address() mad.Address {
-	const wellKnownGUID = 2
+	const wellKnownGUID = 0x0200_0000_0000_0002
 	port := c.cfg.Binding.Attr
 	to := mad.Address{LID: port.SMLID, SL: port.SMSL}
 	if port.GRHRequired {

@@ -59,7 +59,7 @@ func TestEverythingHasAGRHOnlyWhereThePortRequiresIt(t *testing.T) {
 		r.Reset(verbs.PortAttr{InfiniBand: true, LID: 8, SMLID: 1, SMSL: 4, GRHRequired: required})
 		wantSA, wantHops := mad.Address{LID: 1, SL: 4}, uint8(0)
 		if required {
-			wantSA.Global, wantSA.GID, wantHops = true, gid("fec0:0:0:7::2"), 1
+			wantSA.Global, wantSA.GID, wantHops = true, gid("fec0:0:0:7:200::2"), 1
 		}
 		r.Join(r.clock, broadcast, false)
 		r.succeed(1)
