@@ -197,10 +197,11 @@ func staysDownOnAConfigurationError(s server) {
 func runsNative(s server) {
 	s.Run("cp /usr/share/ipoibd/native/ipoibd-native.conf /etc/modprobe.d/")
 	s.Run("install -D -m 644 -t /etc/udev/rules.d /usr/share/ipoibd/native/90-ipoibd-umad.rules")
-	s.Run("udevadm control --reload && rmmod rdma_ucm rdma_cm ib_cm ib_umad") // in place of a reboot
+	s.Run("udevadm control --reload && rmmod ib_ipoib rdma_ucm rdma_cm ib_cm ib_umad") // in place of a reboot
 	s.WriteFile(configPath, goodConfig+"cm = \"native\"\n")
 	s.Run("systemctl start %s", unit)
 	s.Reach(peerAddress, patience)
+	s.Run("modprobe --use-blacklist --all ib_ipoib ib_iser rdma_ucm xprtrdma svcrdma") // as rdma-core does at boot
 	s.refuses("test -e /sys/module/ib_cm")
 	wantText(s.t, s.Run("ls -l /proc/%s/fd", s.property("MainPID")), "/dev/infiniband/umad0")
 }
