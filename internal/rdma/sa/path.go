@@ -51,6 +51,9 @@ func (l *lookup) next(c *Client) *message {
 	} else if class != 0 {
 		mask |= pathTrafficClass
 	}
+	if l.port.IsMulticast() { // a group has one path, which the SA withholds unless all that is asked matches
+		mask &^= pathSL | pathTrafficClass
+	}
 	return &message{method: mad.MethodGet, mask: mask, record: &pathRecord{
 		dgid: l.port, sgid: c.cfg.Binding.GID.GID, reversible: true, count: 1,
 		route: route{pkey: c.cfg.Binding.PKey, sl: c.cfg.ServiceLevel, trafficClass: class},

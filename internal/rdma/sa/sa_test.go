@@ -52,6 +52,15 @@ func TestPathsHaveTheBroadcastGroupsClassUnlessOneIsGiven(t *testing.T) {
 	}
 }
 
+func TestThePathToAGroupIsAskedForWithoutOurClass(t *testing.T) {
+	r := newRig(t)
+	r.cfg.ServiceLevel, r.cfg.TrafficClass = 3, 0x20
+	r.FindPath(r.clock, broadcast)
+	if len(r.requests) != 1 || r.requests[0].mask&(pathSL|pathTrafficClass) != 0 {
+		t.Errorf("requests: %+v", r.requests)
+	}
+}
+
 func TestEverythingHasAGRHOnlyWhereThePortRequiresIt(t *testing.T) {
 	for _, required := range []bool{false, true} {
 		r := newRig(t)
