@@ -24,15 +24,19 @@ LAB_TIMEOUT := 40m
 # $(call install-tool,PATH,PACKAGE@VERSION)
 install-tool = test -x '$(1)' || { echo 'building $(2)'; GOBIN="$$(dirname '$(1)')" go install $(2); }
 
-.PHONY: build demo test test-host test-lab test-release record-release soak lint vet bench bench-host fuzz setup headers test-runner clean help
+.PHONY: build demo demo-softroce test test-host test-lab test-release record-release soak lint vet bench bench-host fuzz setup headers test-runner clean help
 .NOTPARALLEL:
 
 build: headers ## Build bin/ipoibd
 	go build -trimpath -buildvcs=false -ldflags '-X ipoibd/internal/report/version.Version=$(VERSION)' -o bin/ipoibd ./cmd/ipoibd
 
-demo: ## Boot two nodes and show a ping, iperf3 and status
-	@$(SETUP) kernel-6.12
+demo: ## Boot two nodes on emulated InfiniBand, and show a ping, iperf3 and status
+	@$(SETUP) infiniband
 	@go run ./internal/testing/cmd/demo
+
+demo-softroce: ## The same on SoftRoCE
+	@$(SETUP) kernel-6.12
+	@go run ./internal/testing/cmd/demo -softroce
 
 test: test-host test-lab ## Run every test that needs no git history
 
