@@ -59,8 +59,7 @@ func (m *Manager) onRequest(ev signalling.Event) {
 		m.refuse(ev, wire.RefusedMalformed)
 		return
 	}
-	const fullMember = 0x8000
-	if ours := m.cfg.Hello; theirs.Extended && (theirs.PKey|fullMember != ours.PKey|fullMember || theirs.QKey != ours.QKey) {
+	if ours := m.cfg.Hello; theirs.Extended && (theirs.PKey.Full() != ours.PKey.Full() || theirs.QKey != ours.QKey) {
 		m.refuse(ev, wire.RefusedOtherLink)
 		return
 	}

@@ -44,6 +44,9 @@ type (
 	WRID uint64
 )
 
+// Full returns the key of a full member of the partition.
+func (k PKey) Full() PKey { return k | 0x8000 }
+
 // MTU is InfiniBand's code for the payload size of one packet on the wire.
 type MTU uint8
 

@@ -61,6 +61,6 @@ func (g Groups) prefix(signature uint16) verbs.GID {
 	}
 	mgid := verbs.GID{0xff, 0x12}
 	binary.BigEndian.PutUint16(mgid[2:], signature)
-	binary.BigEndian.PutUint16(mgid[4:], uint16(g.PKey)|0x8000)
+	binary.BigEndian.PutUint16(mgid[4:], uint16(g.PKey.Full()))
 	return mgid
 }

@@ -71,8 +71,9 @@ func (c *Client) start(l lookup) {
 	})
 	// Kernel IPoIB asks with the broadcast group's class, and a QoS policy may hang on it.
 	class := cmp.Or(c.TrafficClass, c.link.Path.Vector.TrafficClass)
-	from := rdmacm.IBAddr{GID: c.Binding.GID.GID, PKey: c.Binding.PKey, TrafficClass: class}
-	if err := id.ResolveIB(from, rdmacm.IBAddr{GID: l.to, PKey: c.Binding.PKey}); err != nil {
+	pkey := subnet.PKeyFor(l.to, c.Binding.PKey)
+	from := rdmacm.IBAddr{GID: c.Binding.GID.GID, PKey: pkey, TrafficClass: class}
+	if err := id.ResolveIB(from, rdmacm.IBAddr{GID: l.to, PKey: pkey}); err != nil {
 		finish(subnet.Path{}, err)
 	}
 }

@@ -245,20 +245,17 @@ func stillTentative(ip netip.Addr, c Candidate) error {
 	return hca.Downf("address %v of RDMA port %v is still tentative: wait for duplicate address detection, or look for dadfailed in `ip address`", ip, c)
 }
 
-// fullMember is the bit of a P_Key that a limited member lacks.
-const fullMember = 0x8000
-
 // choosePKey finds a partition whatever the membership, and prefers full. RoCE has only the
 // default partition, so there any other --pkey just names the overlay's groups and connections.
 func (c Candidate) choosePKey(pkey verbs.PKey) (held verbs.PKey, index int, err error) {
-	const defaultPKey = 0xffff
-	for _, want := range []verbs.PKey{pkey | fullMember, pkey &^ fullMember} {
-		if i := slices.Index(c.PKeys, want); i >= 0 && want&^fullMember != 0 {
+	const limited, defaultPKey = 0x7fff, 0xffff
+	for _, want := range []verbs.PKey{pkey.Full(), pkey & limited} {
+		if i := slices.Index(c.PKeys, want); i >= 0 && want&limited != 0 {
 			return want, i, nil
 		}
 	}
 	if i := slices.Index(c.PKeys, defaultPKey); i >= 0 && !c.Attr.InfiniBand {
-		return pkey | fullMember, i, nil
+		return pkey.Full(), i, nil
 	}
 	return 0, 0, hca.Absentf("P_Key %#04x is not in the table of RDMA port %v: add the port to that partition in the subnet manager, or change --pkey", pkey, c)
 }

@@ -60,12 +60,12 @@ func FindKernelInterface(among []KernelInterface, gids []verbs.GIDEntry, pkey ve
 		if parent.Name == "" {
 			parent = i
 		}
-		if i.PKey|fullMember == pkey|fullMember && !found.Carrier && (i.Up || !found.Up) {
+		if i.PKey.Full() == pkey.Full() && !found.Carrier && (i.Up || !found.Up) {
 			found = i
 		}
 	}
 	const why = "finding peers on InfiniBand needs the kernel's IPoIB interface"
-	switch full := uint16(pkey | fullMember); {
+	switch full := uint16(pkey.Full()); {
 	case parent.Name == "":
 		return found, hca.Downf("%s, and this port has none here: run `modprobe ib_ipoib`, then `ip link set ib0 up`", why)
 	case found.Name == "":

@@ -92,8 +92,7 @@ func (c *Client) schedule(g *group) {
 }
 
 func (c *Client) memberRequest(method mad.Method, mgid verbs.GID, state joinState) *message {
-	const fullPKey = 0x8000 // a group's always is, even for a limited member (RFC 4391 §4.1)
-	r := &memberRecord{mgid: mgid, portGID: c.cfg.Binding.GID.GID, state: state, route: route{pkey: c.cfg.Binding.PKey | fullPKey}}
+	r := &memberRecord{mgid: mgid, portGID: c.cfg.Binding.GID.GID, state: state, route: route{pkey: subnet.PKeyFor(mgid, c.cfg.Binding.PKey)}}
 	request := &message{method: method, mask: memberIdentity, record: r}
 	if method == mad.MethodSet && mgid != c.broadcastGID() {
 		// The group may not exist yet (RFC 4391 §10).

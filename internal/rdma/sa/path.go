@@ -56,7 +56,7 @@ func (l *lookup) next(c *Client) *message {
 	}
 	return &message{method: mad.MethodGet, mask: mask, record: &pathRecord{
 		dgid: l.port, sgid: c.cfg.Binding.GID.GID, reversible: true, count: 1,
-		route: route{pkey: c.cfg.Binding.PKey, sl: c.cfg.ServiceLevel, trafficClass: class},
+		route: route{pkey: subnet.PKeyFor(l.port, c.cfg.Binding.PKey), sl: c.cfg.ServiceLevel, trafficClass: class},
 	}}
 }
 

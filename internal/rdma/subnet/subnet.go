@@ -15,6 +15,15 @@ type Path struct {
 	PacketLifetime uint8 // 4.096 µs × 2^n
 }
 
+// PKeyFor returns the key to ask with about a port or a group. A group has the full one, even
+// for a limited member (RFC 4391 §4.1).
+func PKeyFor(gid verbs.GID, ours verbs.PKey) verbs.PKey {
+	if gid.IsMulticast() {
+		return ours.Full()
+	}
+	return ours
+}
+
 // EventType says which request an Event answers.
 type EventType uint8
 
