@@ -173,6 +173,9 @@ func (m *Manager) expire() {
 			if c.awaitsSign && c.peer.state != status.PeerUp {
 				m.markDown(c.peer, errors.New("its probes stopped, and it did not answer our disconnect"))
 			}
+		case draining: // after staleHold
+			m.enter(c, draining, time.Time{})
+			c.qp.Discard()
 		}
 	}
 	m.timed = slices.DeleteFunc(m.timed, func(c *conn) bool {

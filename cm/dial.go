@@ -25,6 +25,8 @@ const (
 	firstRecheck, lastRecheck = 2 * time.Second, 30 * time.Second
 
 	maxStaleRetries = 3
+	// staleHold is how long a queue pair that was refused as stale keeps its number.
+	staleHold = 250 * time.Millisecond
 )
 
 // Demand says that a worker has packets for a peer and no connection to it. The answer is
@@ -214,9 +216,12 @@ func (m *Manager) onReject(c *conn, ev signalling.Event) {
 	case c.state == accepting && (neverStarted || !m.cfg.SRQ):
 		m.discard(c, stats.CloseSetupFailed)
 	case c.state == requesting && ev.Reason == signalling.RejectStale && c.peer.staleRetries < maxStaleRetries:
-		// The REJ came with a DREQ that clears the old connection away.
+		// The peer refuses this queue pair's number for as long as it holds the old connection,
+		// and adapters hand a freed number out again. So the next dial starts before it is freed.
 		c.peer.staleRetries++
-		m.discard(c, stats.CloseSetupFailed)
+		m.cfg.Stats.Closes[stats.CloseSetupFailed].Add(1)
+		m.release(c)
+		m.enter(c, draining, m.now.Add(staleHold))
 		m.enqueue(l)
 	default:
 		m.fail(c, stats.CloseError, cause)

@@ -55,20 +55,10 @@ func (s setting) life(w *world, call fake.Call, nth int) (made [fake.CallCount]i
 	}
 	m.adapter.StopFailing()
 	m.boot()
-	w.recover(s.recoveryBound())
+	w.recover(5 * time.Second)
 	w.rest()
 	w.end()
 	return made
-}
-
-// recoveryBound is how soon traffic must flow after the restart. A peer that learns of it by
-// discovery withdraws its dials at once, and on this wire the REJ can overtake the REQ. Linux's CM
-// then refuses that queue pair's number until the other side's half-open connection expires.
-func (s setting) recoveryBound() time.Duration {
-	if s.style == discovered {
-		return 10 * time.Second
-	}
-	return 5 * time.Second
 }
 
 // occurrences chooses up to limit of 1 to n: the first half of them in a row, the rest spread out.
