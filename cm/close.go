@@ -153,12 +153,9 @@ func (m *Manager) drain(c *conn) {
 	c.qp.Drain()
 }
 
-// expire acts on the deadlines that have passed.
+// expire acts on the deadlines that have passed. Each case leads to draining, which stops the timer.
 func (m *Manager) expire() {
-	for _, c := range m.timed {
-		if c.deadline.IsZero() || m.now.Before(c.deadline) {
-			continue
-		}
+	for c := range m.timers.Due(m.now) {
 		switch c.state {
 		case resolving, requesting:
 			m.cfg.Stats.Count(stats.EventDialTimeout)
@@ -178,8 +175,4 @@ func (m *Manager) expire() {
 			c.qp.Discard()
 		}
 	}
-	m.timed = slices.DeleteFunc(m.timed, func(c *conn) bool {
-		c.isTimed = !c.deadline.IsZero()
-		return !c.isTimed
-	})
 }

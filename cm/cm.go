@@ -99,11 +99,11 @@ type Manager struct {
 
 	// Slices, so that the same events always give the same actions in the same order.
 	all     []*conn // each knows its place
-	timed   []*conn // those that may have a deadline
 	waiting []*lane // those that want a dial
 	down    []*peer // those that may be down, to be checked again
 
-	census      [2][stateCount]int // by direction and state
+	timers      deadline.Heap[*conn] // those in a state with a deadline
+	census      [2][stateCount]int   // by direction and state
 	admitAfter  time.Time
 	backlogFull bool
 	nextSweep   time.Time
@@ -201,9 +201,7 @@ func (m *Manager) Tick(now time.Time) (next time.Time) {
 		m.sweep()
 	}
 	next = m.startDials()
-	for _, c := range m.timed {
-		next = deadline.Earliest(next, c.deadline)
-	}
+	next = deadline.Earliest(next, m.timers.Next())
 	if len(m.all) > 0 || len(m.down) > 0 {
 		next = deadline.Earliest(next, m.nextSweep)
 	}

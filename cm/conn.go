@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/status"
 	"ipoibd/internal/wire"
@@ -42,8 +43,8 @@ type conn struct {
 
 	state    state
 	deadline time.Time // zero in states that have none
-	place    int       // in Manager.all
-	isTimed  bool      // in Manager.timed
+	timer    deadline.Timer[*conn]
+	place    int // in Manager.all
 	began    time.Time
 
 	checkOnly  bool // dialled only to learn whether the peer is there
@@ -76,9 +77,10 @@ func (m *Manager) enter(c *conn, s state, deadline time.Time) {
 	m.census[c.direction][c.state]--
 	m.census[c.direction][s]++
 	c.state, c.deadline = s, deadline
-	if !deadline.IsZero() && !c.isTimed {
-		c.isTimed = true
-		m.timed = append(m.timed, c)
+	if deadline.IsZero() {
+		m.timers.Stop(&c.timer)
+	} else {
+		m.timers.Set(&c.timer, c, deadline, uint64(c.id))
 	}
 	// From here on nothing of c can overtake what a successor sends.
 	if l := c.lane(); s >= disconnecting && l != nil {
