@@ -19,11 +19,7 @@ import (
 
 // arrange gives the peers a fixed order, and makes every list an array in JSON, never null.
 func arrange(s status.Status) status.Status {
-	s.Problems, s.Addresses, s.Groups, s.Peers = notNil(s.Problems), notNil(s.Addresses), notNil(s.Groups), notNil(s.Peers)
-	for i := range s.Peers {
-		p := &s.Peers[i]
-		p.Prefixes, p.Extensions = notNil(p.Prefixes), notNil(p.Extensions)
-	}
+	status.FillLists(&s)
 	first := func(p status.Peer) netip.Addr {
 		if len(p.Prefixes) == 0 {
 			return netip.Addr{}
@@ -32,13 +28,6 @@ func arrange(s status.Status) status.Status {
 	}
 	slices.SortFunc(s.Peers, func(a, b status.Peer) int { return cmp.Or(first(a).Compare(first(b)), cmp.Compare(a.Name, b.Name)) })
 	return s
-}
-
-func notNil[T any](list []T) []T {
-	if list == nil {
-		return []T{}
-	}
-	return list
 }
 
 // style is the parameter of an ANSI graphics sequence.

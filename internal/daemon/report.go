@@ -35,12 +35,7 @@ func (d *daemon) Snapshot(ctx context.Context, withPeers bool) (status.Status, e
 	s.Version, s.PID = version.Version, os.Getpid()
 	s.Counters = countersOf(&d.stats)
 	s.Goroutines, s.FileDescriptors = runtime.NumGoroutine(), openDescriptors()
-	s.Problems, s.Addresses = orEmpty(s.Problems), orEmpty(s.Addresses)
-	s.Groups, s.Peers = orEmpty(s.Groups), orEmpty(s.Peers)
-	for i := range s.Peers {
-		peer := &s.Peers[i]
-		peer.Prefixes, peer.Extensions = orEmpty(peer.Prefixes), orEmpty(peer.Extensions)
-	}
+	status.FillLists(&s)
 	return s, nil
 }
 
@@ -82,14 +77,6 @@ func countersOf(s *stats.Set) status.Counters {
 		CompletionErrors: stats.Named[stats.CompletionError](s.CompletionErrors[:]),
 		Events:           stats.Named[stats.Event](s.Events[:]),
 	}
-}
-
-// orEmpty makes JSON say [] instead of null.
-func orEmpty[T any](list []T) []T {
-	if list == nil {
-		return []T{}
-	}
-	return list
 }
 
 // openDescriptors returns zero if they cannot be counted.
