@@ -13,9 +13,8 @@ import (
 )
 
 const (
-	minMTU     = 68 // RFC 791
-	minIPv6MTU = 1280
-	maxMTU     = 65520
+	minMTU = 68 // RFC 791
+	maxMTU = 65520
 )
 
 var (

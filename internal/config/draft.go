@@ -3,6 +3,10 @@ package config
 import (
 	"net/netip"
 	"slices"
+
+	"github.com/gaissmai/bart"
+
+	"ipoibd/internal/packet"
 )
 
 // draft is a Config in the making. Its lists remember where each entry was given.
@@ -89,13 +93,13 @@ func (d *draft) scopeLinkLocalPeers() error {
 }
 
 func (d *draft) checkIPv6MTU() error {
-	if d.MTU >= minIPv6MTU {
+	if d.MTU >= packet.MinIPv6MTU {
 		return nil
 	}
 	for _, route := range d.routes() {
 		if route.value.Addr().Is6() {
 			return d.origins["mtu"].errorf("%d is too small for IPv6, which is used %s: raise it to at least %d",
-				d.MTU, route.at.place(), minIPv6MTU)
+				d.MTU, route.at.place(), packet.MinIPv6MTU)
 		}
 	}
 	return nil
@@ -116,11 +120,9 @@ func (d *draft) checkLoops() error {
 	if d.Netns != "" {
 		return nil // overlay and underlay have separate routing tables
 	}
-	routes := map[netip.Prefix]origin{}
-	var lengthInUse [129]bool
+	var routes bart.Table[origin]
 	for _, route := range slices.Backward(d.routes()) {
-		routes[route.value.Masked()] = route.at
-		lengthInUse[route.value.Bits()] = true
+		routes.Insert(route.value, route.at)
 	}
 	underlays := []given[netip.Addr]{{d.Listen.Addr(), d.origins["listen"]}}
 	for _, entry := range d.peers {
@@ -130,15 +132,9 @@ func (d *draft) checkLoops() error {
 		if !underlay.value.IsValid() || underlay.value.Zone() != "" {
 			continue
 		}
-		for bits := underlay.value.BitLen(); bits >= 0; bits-- {
-			if !lengthInUse[bits] {
-				continue
-			}
-			prefix := netip.PrefixFrom(underlay.value, bits).Masked()
-			if at, ok := routes[prefix]; ok {
-				return at.errorf("the overlay route %v swallows the underlay address %v (given %s), which makes a loop: "+
-					"use separate ranges, or move the interface with netns", prefix, underlay.value, underlay.at.place())
-			}
+		if prefix, at, ok := routes.LookupPrefixLPM(hostPrefix(underlay.value)); ok {
+			return at.errorf("the overlay route %v swallows the underlay address %v (given %s), which makes a loop: "+
+				"use separate ranges, or move the interface with netns", prefix, underlay.value, underlay.at.place())
 		}
 	}
 	return nil

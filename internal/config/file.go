@@ -11,6 +11,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/agnivade/levenshtein"
 	"github.com/pelletier/go-toml/v2/unstable"
 )
 
@@ -80,9 +81,7 @@ func normalise(path string, text []byte) ([]byte, error) {
 		if !utf8.Valid(line) {
 			return nil, at.errorf("this line is not UTF-8: save the file as UTF-8")
 		}
-		for bytes.HasPrefix(line, []byte(byteOrderMark)) { // on a later line, from joining files
-			line = line[len(byteOrderMark):]
-		}
+		line = bytes.TrimLeft(line, byteOrderMark) // on a later line, from joining files
 		boolean := capitalBoolean.Find(line)
 		clean = append(append(clean, bytes.ToLower(boolean)...), line[len(boolean):]...)
 	}
@@ -209,7 +208,7 @@ func suggest(key string) string {
 		if len(key) > 2*len(s.name) {
 			continue
 		}
-		if d := editDistance(key, s.name); d < bestDistance {
+		if d := levenshtein.ComputeDistance(key, s.name); d < bestDistance {
 			best, bestDistance = s.name, d
 		}
 	}
@@ -217,22 +216,4 @@ func suggest(key string) string {
 		return "the keys are the flags that `ipoibd --help` lists"
 	}
 	return "did you mean " + best + "?"
-}
-
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0] = i + 1
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
 }

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -138,21 +139,16 @@ func duration(field func(*Config) *time.Duration, least, most time.Duration) val
 	}).within(bounds).shownBy(func(c *Config) string { return showDuration(*field(c)) })
 }
 
+var spaceInNumber = regexp.MustCompile(`[\d.] [\d.]`)
+
 // withoutSpaceBeforeUnit turns "1m 30 s" into "1m30s", and leaves "1 5s" to be refused.
 func withoutSpaceBeforeUnit(text string) string {
-	var joined strings.Builder
-	previous := ""
-	for _, field := range strings.Fields(text) {
-		if previous != "" && strings.Contains(digits, previous[len(previous)-1:]) && strings.Contains(digits, field[:1]) {
-			return text
-		}
-		joined.WriteString(field)
-		previous = field
+	fields := strings.Fields(text)
+	if spaceInNumber.MatchString(strings.Join(fields, " ")) {
+		return text
 	}
-	return joined.String()
+	return strings.Join(fields, "")
 }
-
-const digits = "0123456789."
 
 func showDuration(d time.Duration) string {
 	return strings.NewReplacer("h0m0s", "h", "m0s", "m", "µ", "u").Replace(d.String())
@@ -172,7 +168,7 @@ var sizeUnits = map[string]float64{
 }
 
 func parseMemory(text string) (int, error) {
-	unit := strings.TrimLeft(text, digits+"_")
+	unit := strings.TrimLeft(text, "0123456789._")
 	n, err := strconv.ParseFloat(strings.TrimSuffix(text, unit), 64)
 	bytes := n * sizeUnits[strings.ToLower(strings.TrimSpace(unit))]
 	if err != nil || bytes < minMemory || bytes > maxMemory {

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -38,7 +39,7 @@ func (p process) trusted() bool {
 		return true
 	}
 	dir := "/proc/" + strconv.Itoa(p.pid)
-	return sameFile(dir+"/ns/user", "/proc/self/ns/user") && runsIpoibd(dir) && administersNetwork(dir, p.uid)
+	return sameFile(dir+"/ns/user", "/proc/self/ns/user") && runsIpoibd(dir) && p.administersNetwork()
 }
 
 // runsIpoibd stops a user from opening the socket and then executing some other program
@@ -48,22 +49,14 @@ func runsIpoibd(dir string) bool {
 	return err == nil && strings.HasPrefix(filepath.Base(program), "ipoibd") || sameFile(dir+"/exe", "/proc/self/exe")
 }
 
-func administersNetwork(dir string, uid int) bool {
-	text, err := os.ReadFile(filepath.Join(dir, "status"))
+func (p process) administersNetwork() bool {
+	const effective = 1 // of the four user IDs
+	proc, err := procfs.NewProc(p.pid)
 	if err != nil {
 		return false
 	}
-	var sameUser, capable bool
-	for line := range strings.Lines(string(text)) {
-		switch fields := strings.Fields(line); {
-		case len(fields) > 2 && fields[0] == "Uid:":
-			sameUser = fields[2] == strconv.Itoa(uid)
-		case len(fields) == 2 && fields[0] == "CapEff:":
-			set, err := strconv.ParseUint(fields[1], 16, 64)
-			capable = err == nil && set&(1<<unix.CAP_NET_ADMIN) != 0
-		}
-	}
-	return sameUser && capable
+	status, err := proc.NewStatus()
+	return err == nil && status.UIDs[effective] == uint64(p.uid) && status.CapEff&(1<<unix.CAP_NET_ADMIN) != 0
 }
 
 func sameFile(a, b string) bool {
