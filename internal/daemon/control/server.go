@@ -16,7 +16,6 @@ import (
 	"os"
 	"runtime"
 	"runtime/pprof"
-	"sync"
 	"time"
 
 	"ipoibd/internal/report/status"
@@ -54,7 +53,6 @@ type Server struct {
 	http   *http.Server
 	cancel context.CancelFunc
 	done   chan struct{}
-	once   sync.Once
 }
 
 // Listen serves h as the daemon of the interface iface in the named network namespace, or
@@ -89,17 +87,14 @@ func Listen(iface, netns string, h Handler) (*Server, error) {
 }
 
 // Close cancels the calls in progress and closes the socket. It may be repeated.
-func (s *Server) Close() error {
-	var err error
-	s.once.Do(func() {
-		s.cancel()
-		ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
-		defer cancel()
-		if s.http.Shutdown(ctx) != nil {
-			err = s.http.Close()
-		}
-		<-s.done
-	})
+func (s *Server) Close() (err error) {
+	s.cancel()
+	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
+	defer cancel()
+	if s.http.Shutdown(ctx) != nil {
+		err = s.http.Close()
+	}
+	<-s.done
 	return err
 }
 
