@@ -320,7 +320,9 @@ func TestPortOptions(t *testing.T) {
 	addr := netip.MustParseAddr
 	for flags, want := range map[string]port.Options{
 		"--listen 0.0.0.0": {PKey: 0xffff, Discovers: true, RDMACM: true, RepairRXE: true},
-		"--listen 192.0.2.1 --peer 198.51.100.2=192.0.2.2 --repair-rxe=false": {Listen: addr("192.0.2.1"), PKey: 0xffff, RDMACM: true},
+		"--listen 192.0.2.1 --peer 198.51.100.2=192.0.2.2 --repair-rxe=false": {
+			Listen: addr("192.0.2.1"), PKey: 0xffff, ListsPeers: true, RDMACM: true,
+		},
 		"--cm native --device ib0:2 --gid fe80::9 --pkey 0x8001": {
 			Device: "ib0", Port: 2, GID: addr("fe80::9"), PKey: 0x8001, Discovers: true, RepairRXE: true,
 		},
