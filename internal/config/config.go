@@ -110,12 +110,6 @@ func Default() Config {
 	}
 }
 
-// ListenAddr returns --listen if it names one address.
-func (c Config) ListenAddr() (netip.Addr, bool) {
-	addr := c.Listen.Addr().Unmap()
-	return addr, addr.IsValid() && !addr.IsUnspecified()
-}
-
 // Discovers reports whether the node uses ARP, ND and multicast.
 func (c Config) Discovers() bool {
 	return c.Discovery == On || c.Discovery == Auto && len(c.Peers) == 0
@@ -133,7 +127,7 @@ func (c Config) Port() port.Options {
 		RDMACM:     c.CM == RDMACM,
 		RepairRXE:  c.RepairRXE,
 	}
-	if addr, ok := c.ListenAddr(); ok {
+	if addr := c.Listen.Addr().Unmap(); !addr.IsUnspecified() {
 		o.Listen = addr
 	}
 	return o

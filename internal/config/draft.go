@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -45,22 +46,14 @@ func (d *draft) check() error {
 		return d.origins["peer"].errorf("not possible with cm native, which learns each peer's queue pair by ARP: " +
 			"remove the peer entries (allow limits who may join), or use cm rdmacm")
 	}
-	if err := firstDuplicate(d.addresses, func(p netip.Prefix) netip.Prefix { return hostPrefix(p.Addr()) }); err != nil {
-		return err
-	}
-	if err := firstDuplicate(d.allow, func(p netip.Prefix) netip.Prefix { return p }); err != nil {
-		return err
-	}
-	if err := firstDuplicate(d.peers, peerEntry.route); err != nil {
-		return err
-	}
-	if err := d.scopeLinkLocalPeers(); err != nil {
-		return err
-	}
-	if err := d.checkIPv6MTU(); err != nil {
-		return err
-	}
-	return d.checkLoops()
+	return cmp.Or(
+		firstDuplicate(d.addresses, func(p netip.Prefix) netip.Prefix { return hostPrefix(p.Addr()) }),
+		firstDuplicate(d.allow, func(p netip.Prefix) netip.Prefix { return p }),
+		firstDuplicate(d.peers, peerEntry.route),
+		d.scopeLinkLocalPeers(),
+		d.checkIPv6MTU(),
+		d.checkLoops(),
+	)
 }
 
 func firstDuplicate[T any](entries []given[T], key func(T) netip.Prefix) error {

@@ -22,6 +22,7 @@ type setting struct {
 type value struct {
 	set     func(d *draft, text string, at origin) error
 	show    func(c *Config) string // nil for a list
+	reset   func(c *Config)        // gives a scalar its zero value
 	bounds  string                 // the values allowed, in words
 	zero    string                 // what the zero value is called, if it has a meaning of its own
 	choices []string               // the words that it takes, if it takes words

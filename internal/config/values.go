@@ -31,21 +31,14 @@ func list[T any](most int, parse func(string) (T, error), field func(*draft) *[]
 
 func scalar[T any](field func(*Config) *T, parse func(string) (T, error)) value {
 	return value{
-		show: func(c *Config) string { return fmt.Sprint(*field(c)) },
+		show:  func(c *Config) string { return fmt.Sprint(*field(c)) },
+		reset: func(c *Config) { *field(c) = *new(T) },
 		set: func(d *draft, text string, _ origin) (err error) {
-			if text == zeroText {
-				var zero T
-				*field(&d.Config) = zero
-				return nil
-			}
 			*field(&d.Config), err = parse(text)
 			return err
 		},
 	}
 }
-
-// zeroText asks a scalar for its zero value. Text from users is trimmed, so it is never this.
-const zeroText = " "
 
 // orZero lets word, or 0, stand for the field's zero value.
 func (v value) orZero(word string) value {
@@ -53,7 +46,8 @@ func (v value) orZero(word string) value {
 	v.zero = word
 	v.set = func(d *draft, text string, at origin) error {
 		if strings.EqualFold(text, word) || text == "0" || text == "0s" {
-			return set(d, zeroText, at)
+			v.reset(&d.Config)
+			return nil
 		}
 		if err := set(d, text, at); err != nil {
 			return fmt.Errorf("%w, or %s", err, word)

@@ -74,7 +74,7 @@ func (l *Link) openHomePort() (*Port, error) {
 	if !errors.Is(err, hca.ErrAbsent) || l.config.Device != "" {
 		return p, err
 	}
-	if _, listens := l.config.ListenAddr(); listens || l.config.GID.IsValid() {
+	if o := l.config.Port(); o.Listen.IsValid() || o.GID.IsValid() {
 		return f.open(l.config, l.stats, l.wake.ring)
 	}
 	return nil, fmt.Errorf("%w (the daemon keeps to port %s:%d: restart it to choose again)", err, f.homeDevice, f.homePort)
@@ -109,7 +109,7 @@ func (l *Link) openNode(now time.Time) error {
 		err = p.watch(l.wake.ring)
 	}
 	if err != nil {
-		l.closeNode()
+		l.Close()
 	}
 	return err
 }
@@ -151,7 +151,7 @@ func (l *Link) discardWaitingPackets() {
 // loseNode gives up the node and the port at once, since removing a device waits for that.
 func (l *Link) loseNode(now time.Time, cause error) {
 	l.setCarrier(false)
-	l.closeNode()
+	l.Close()
 	l.awaitPort(now, cause)
 	l.iface.observation.request(now) // the workers may have seen the interface go before we did
 }
@@ -166,7 +166,8 @@ func (l *Link) awaitPort(now time.Time, cause error) {
 	f.problem, f.reopenAt = cause, f.backoff.next(now)
 }
 
-func (l *Link) closeNode() {
+// Close closes the node and the port, and leaves the interface as it is.
+func (l *Link) Close() {
 	f := &l.fabric
 	if f.node != nil {
 		f.node.Close()

@@ -158,6 +158,3 @@ func (l *Link) Drain(giveUp time.Time) {
 	}
 	l.log.Info("some peers did not answer the disconnect in time")
 }
-
-// Close closes the node and the port, and leaves the interface as it is.
-func (l *Link) Close() { l.closeNode() }
