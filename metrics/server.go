@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -31,7 +32,7 @@ const (
 type Server struct {
 	http    *http.Server
 	addr    net.Addr
-	stopped chan struct{}
+	serving sync.WaitGroup
 }
 
 // Listen binds addr, a TCP "host:port", and serves src there until Close.
@@ -49,15 +50,13 @@ func Listen(addr string, src Source) (*Server, error) {
 			MaxHeaderBytes: maxHeaderBytes,
 			ErrorLog:       slog.NewLogLogger(slog.Default().Handler(), slog.LevelWarn),
 		},
-		addr:    listener.Addr(),
-		stopped: make(chan struct{}),
+		addr: listener.Addr(),
 	}
-	go func() {
-		defer close(s.stopped)
+	s.serving.Go(func() {
 		if err := s.http.Serve(netutil.LimitListener(listener, maxClients)); !errors.Is(err, http.ErrServerClosed) {
 			slog.Error("metrics are no longer served", "error", err)
 		}
-	}()
+	})
 	return s, nil
 }
 
@@ -70,14 +69,13 @@ func (s *Server) Close() error {
 		return nil
 	}
 	err := s.http.Close()
-	<-s.stopped
+	s.serving.Wait()
 	return err
 }
 
 func explainListen(addr string, err error) error {
 	remedy := "give --metrics-listen an ADDR:PORT such as 127.0.0.1:9755"
-	var errno syscall.Errno
-	if errors.As(err, &errno) {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		err = errno
 	}
 	switch {

@@ -78,7 +78,7 @@ func newDaemon(o Options, manager *systemd) *daemon {
 	}
 	d.perPeer.Store(o.Config.MetricsPerPeer)
 	d.progress.Store(&d.started)
-	d.reloads.init(d.started)
+	d.reloads.history.Store(&metrics.Reloads{LastSuccess: d.started})
 	return d
 }
 

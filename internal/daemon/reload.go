@@ -18,8 +18,6 @@ type reloadState struct {
 	history atomic.Pointer[metrics.Reloads] // replaced while turn is held
 }
 
-func (r *reloadState) init(now time.Time) { r.history.Store(&metrics.Reloads{LastSuccess: now}) }
-
 func (r *reloadState) record(now time.Time, err error) {
 	history := *r.history.Load()
 	if history.LastFailed = err != nil; history.LastFailed {

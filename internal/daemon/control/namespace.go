@@ -27,10 +27,9 @@ func namespaceAt(path string) (namespaceID, error) {
 }
 
 // namespaceNamed takes a name from `ip netns`, an absolute path, or "" for the caller's own.
-func namespaceNamed(name string) (namespaceID, error) {
+func namespaceNamed(name string) (id namespaceID, err error) {
 	if name == "" {
-		id, err := namespaceAt(ownThread + "/ns/net")
-		if err != nil {
+		if id, err = namespaceAt(ownThread + "/ns/net"); err != nil {
 			return 0, fmt.Errorf("%w: mount /proc", err)
 		}
 		return id, nil
@@ -40,10 +39,6 @@ func namespaceNamed(name string) (namespaceID, error) {
 		// Older iproute2 and busybox use /var/run, which is not always a link to /run.
 		paths = []string{filepath.Join("/var", netnsDir, name), filepath.Join(netnsDir, name)}
 	}
-	var (
-		id  namespaceID
-		err error
-	)
 	for _, path := range paths {
 		if id, err = namespaceAt(path); err == nil {
 			return id, nil

@@ -16,6 +16,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/pprof"
+	"sync"
 	"time"
 
 	"ipoibd/internal/report/status"
@@ -50,9 +51,9 @@ type pingRequest struct {
 
 // Server is an open control socket.
 type Server struct {
-	http   *http.Server
-	cancel context.CancelFunc
-	done   chan struct{}
+	http    *http.Server
+	cancel  context.CancelFunc
+	serving sync.WaitGroup
 }
 
 // Listen serves h as the daemon of the interface iface in the named network namespace, or
@@ -76,13 +77,11 @@ func Listen(iface, netns string, h Handler) (*Server, error) {
 			ErrorLog:          slog.NewLogLogger(slog.Default().Handler(), slog.LevelWarn),
 		},
 		cancel: cancel,
-		done:   make(chan struct{}),
 	}
 	s.http.SetKeepAlivesEnabled(false)
-	go func() {
-		defer close(s.done)
+	s.serving.Go(func() {
 		_ = s.http.Serve(guardedListener{listener}) // it retries temporary errors, so only Close ends it
-	}()
+	})
 	return s, nil
 }
 
@@ -94,7 +93,7 @@ func (s *Server) Close() (err error) {
 	if s.http.Shutdown(ctx) != nil {
 		err = s.http.Close()
 	}
-	<-s.done
+	s.serving.Wait()
 	return err
 }
 
