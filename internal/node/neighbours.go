@@ -145,11 +145,7 @@ func (n *Node) onPath(ev subnet.Event) {
 			continue
 		}
 		n.conns.Lost(n.now, p.id, fmt.Errorf("no path to its port: %w", err))
-		for _, addr := range slices.Clone(p.addrs) {
-			n.neighbours.Forget(addr)
-			n.dropHop(addr)
-		}
-		n.closeWay(p)
+		n.cutOff(p)
 	}
 }
 
@@ -178,7 +174,12 @@ func (n *Node) setSenders(p *peer, lid verbs.LID, owner *datapath.Peer) {
 	}
 }
 
-func (n *Node) closeWay(p *peer) {
+// cutOff forgets a learned peer's addresses, and closes the way to it.
+func (n *Node) cutOff(p *peer) {
+	for _, addr := range slices.Clone(p.addrs) {
+		n.neighbours.Forget(addr)
+		n.dropHop(addr)
+	}
 	if p.way.IsOpen() {
 		n.setSenders(p, p.way.Path.Vector.DLID, nil)
 	}

@@ -5,6 +5,7 @@
 package node
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -237,11 +238,7 @@ func (n *Node) Step(now time.Time) (next time.Time, err error) {
 }
 
 // fail records the first reason to give up on this opening of the port.
-func (n *Node) fail(cause error) {
-	if n.failure == nil {
-		n.failure = cause
-	}
-}
+func (n *Node) fail(cause error) { n.failure = cmp.Or(n.failure, cause) }
 
 func (n *Node) takeDeviceEvents() {
 	check, subnetChanged := !n.now.Before(n.checkPortAt), false

@@ -219,11 +219,7 @@ func (n *Node) collectPeers() time.Time {
 
 // forgetLearned disposes of a peer that the caller takes out of the list.
 func (n *Node) forgetLearned(p *peer) {
-	for _, addr := range slices.Clone(p.addrs) {
-		n.neighbours.Forget(addr)
-		n.dropHop(addr)
-	}
-	n.closeWay(p)
+	n.cutOff(p)
 	gid := p.Link.GID
 	if n.peers.byPort[gid] = slices.DeleteFunc(n.peers.byPort[gid], func(o *peer) bool { return o == p }); len(n.peers.byPort[gid]) == 0 {
 		delete(n.peers.byPort, gid)
