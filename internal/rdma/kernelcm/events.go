@@ -46,17 +46,17 @@ func (s *Signaller) read(channel Channel) (Event, bool) {
 	case raw.Type != rdmacm.DeviceRemoval && raw.Type != rdmacm.AddrChange, s.elsewhere(raw.ID) != nil:
 		return raw, true
 	case raw.Type == rdmacm.DeviceRemoval:
-		s.err = fmt.Errorf("RDMA device %s is %w: it was removed", s.device, hca.ErrAbsent)
+		s.err = fmt.Errorf("RDMA device %s is %w: it was removed", s.options.Device, hca.ErrAbsent)
 	default:
-		s.err = fmt.Errorf("the network interface of RDMA device %s failed over to another port", s.device)
+		s.err = fmt.Errorf("the network interface of RDMA device %s failed over to another port", s.options.Device)
 	}
 	return Event{}, false
 }
 
 // elsewhere returns an error if id is bound to a port other than ours.
 func (s *Signaller) elsewhere(id ID) error {
-	if name, port := id.Device(); name != "" && (name != s.device || port != s.binding.Port) {
-		return fmt.Errorf("the route to the peer leaves through %s:%d, not %s:%d: correct the route, --listen or --device", name, port, s.device, s.binding.Port)
+	if name, port := id.Device(); name != "" && (name != s.options.Device || port != s.options.Binding.Port) {
+		return fmt.Errorf("the route to the peer leaves through %s:%d, not %s:%d: correct the route, --listen or --device", name, port, s.options.Device, s.options.Binding.Port)
 	}
 	return nil
 }
@@ -95,7 +95,7 @@ func (s *Signaller) translate(c *connection, raw Event) (signalling.Event, bool)
 	case rdmacm.AddrError:
 		return failure(explainAddress(errno))
 	case rdmacm.RouteError:
-		if s.binding.Attr.InfiniBand {
+		if s.options.Binding.Attr.InfiniBand {
 			return failure(fmt.Errorf("the subnet manager gave no path to the peer (%w): check with `sminfo` that one is running", errno))
 		}
 		return failure(fmt.Errorf("the fabric has no path to the peer (%w)", errno))

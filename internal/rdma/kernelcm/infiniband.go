@@ -19,7 +19,7 @@ const ipHeaderLen = 36
 
 // ownAddr is our address on a port number; zero asks for any.
 func (s *Signaller) ownAddr(port uint16) rdmacm.IBAddr {
-	return rdmacm.IBAddr{GID: s.binding.GID.GID, PKey: s.binding.PKey, Port: port}
+	return rdmacm.IBAddr{GID: s.options.Binding.GID.GID, PKey: s.options.Binding.PKey, Port: port}
 }
 
 // resolveGID starts a dial along the neighbour's known path, which needs no subnet manager.
@@ -29,9 +29,9 @@ func (s *Signaller) resolveGID(c *connection, target signalling.Target) error {
 		return errors.New("on InfiniBand a node either discovers or lists its peers: restart it with --discovery off, or without --peer")
 	}
 	c.route = &rdmacm.Route{
-		SLID: s.binding.Attr.LID | verbs.LID(path.Vector.SourcePathBits), Vector: path.Vector, MTU: path.MTU, PacketLifetime: path.PacketLifetime,
+		SLID: s.options.Binding.Attr.LID | verbs.LID(path.Vector.SourcePathBits), Vector: path.Vector, MTU: path.MTU, PacketLifetime: path.PacketLifetime,
 	}
-	return c.cm.ResolveIB(s.ownAddr(0), rdmacm.IBAddr{GID: path.Vector.DGID, PKey: s.binding.PKey, Port: target.Underlay.Port()})
+	return c.cm.ResolveIB(s.ownAddr(0), rdmacm.IBAddr{GID: path.Vector.DGID, PKey: s.options.Binding.PKey, Port: target.Underlay.Port()})
 }
 
 // maxRoutes bounds what is remembered of listed peers. Beyond it, every dial asks.
@@ -56,12 +56,12 @@ func (s *Signaller) findRoute(c *connection) error {
 		}
 	}
 	c.asked = true
-	return c.cm.StartResolveRoute(s.resolveTimeout, s.wake)
+	return c.cm.StartResolveRoute(s.options.DialTimeout, s.options.Wake)
 }
 
 // rememberRoute follows RouteResolved.
 func (s *Signaller) rememberRoute(c *connection) {
-	if !c.asked || !s.binding.Attr.InfiniBand {
+	if !c.asked || !s.options.Binding.Attr.InfiniBand {
 		return
 	}
 	if route, ok := c.cm.Route(); ok && (len(s.routes) < maxRoutes || s.routes[route.Vector.DGID] != nil) {

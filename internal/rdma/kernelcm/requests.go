@@ -23,7 +23,7 @@ const (
 	maxAbandoned = 128
 )
 
-func (s *Signaller) listenOn(addr netip.AddrPort, backlog int) error {
+func (s *Signaller) listenOn(addr netip.AddrPort) error {
 	id, err := s.requests.NewID()
 	if err != nil {
 		return err
@@ -32,7 +32,7 @@ func (s *Signaller) listenOn(addr netip.AddrPort, backlog int) error {
 		if err = errors.Join(s.configure(id), id.BindIB(s.ownAddr(addr.Port()))); err != nil {
 			return err
 		}
-		return id.Listen(backlog)
+		return id.Listen(s.options.Backlog)
 	}
 	dualStack := addr.Addr() == netip.IPv6Unspecified()
 	if err := errors.Join(s.configure(id), id.SetReuseAddr(true), id.SetAFOnly(!dualStack)); err != nil {
@@ -43,7 +43,7 @@ func (s *Signaller) listenOn(addr netip.AddrPort, backlog int) error {
 		err = id.Bind(netip.AddrPortFrom(netip.IPv4Unspecified(), addr.Port()))
 	}
 	if err == nil {
-		err = id.Listen(backlog)
+		err = id.Listen(s.options.Backlog)
 	}
 	// The kernel reports a clash in which either side listens on any address as a missing address.
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && s.canBind(addr.Addr()) {

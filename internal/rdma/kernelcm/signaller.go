@@ -15,7 +15,6 @@ import (
 	"syscall"
 	"time"
 
-	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/signalling"
 	"ipoibd/internal/report/stats"
 	"ipoibd/rdmacm"
@@ -55,14 +54,8 @@ type connection struct {
 // Signaller implements signalling.Signaller.
 type Signaller struct {
 	addressing
-	device         string
-	binding        hca.Binding
-	byGID          bool // see infiniband.go
-	wake           func()
-	tos            uint8
-	ackTimeout     uint8
-	resolveTimeout time.Duration
-	stats          *stats.Set
+	options Options
+	byGID   bool // see infiniband.go
 
 	// A request that has been read can only be accepted or rejected. So listeners have a channel
 	// of their own, which is left unread while requests are not admitted.
@@ -86,21 +79,16 @@ func Listen(o Options) (*Signaller, error) { return ListenThrough(openLibraryCha
 // ListenThrough is Listen with something else in the place of librdmacm.
 func ListenThrough(openChannel func() (Channel, error), o Options) (*Signaller, error) {
 	s := &Signaller{
-		addressing:     newAddressing(o),
-		device:         o.Device,
-		binding:        o.Binding,
-		byGID:          o.Binding.Attr.InfiniBand && o.Discovers,
-		wake:           o.Wake,
-		routes:         map[verbs.GID]*listedRoute{},
-		tos:            o.TrafficClass,
-		ackTimeout:     o.AckTimeout,
-		resolveTimeout: max(o.DialTimeout, time.Second),
-		stats:          o.Stats,
-		byID:           map[signalling.ID]*connection{},
-		byCM:           map[ID]*connection{},
+		addressing: newAddressing(o),
+		options:    o,
+		byGID:      o.Binding.Attr.InfiniBand && o.Discovers,
+		routes:     map[verbs.GID]*listedRoute{},
+		byID:       map[signalling.ID]*connection{},
+		byCM:       map[ID]*connection{},
 	}
-	if s.wake == nil {
-		s.wake = func() {}
+	s.options.DialTimeout = max(o.DialTimeout, time.Second)
+	if o.Wake == nil {
+		s.options.Wake = func() {}
 	}
 	var err error
 	if s.requests, err = openChannel(); err != nil {
@@ -111,7 +99,7 @@ func ListenThrough(openChannel func() (Channel, error), o Options) (*Signaller, 
 		return nil, explainChannel(err)
 	}
 	for _, addr := range s.listeners() {
-		if err := s.listenOn(addr, o.Backlog); err != nil {
+		if err := s.listenOn(addr); err != nil {
 			_ = s.Close()
 			return nil, explainListen(addr, err)
 		}
@@ -145,17 +133,17 @@ func (s *Signaller) untrack(c *connection) {
 	delete(s.byCM, c.cm)
 }
 
-func (s *Signaller) sent(m stats.Message)     { s.stats.MessagesSent[m].Add(1) }
-func (s *Signaller) received(m stats.Message) { s.stats.MessagesReceived[m].Add(1) }
+func (s *Signaller) sent(m stats.Message)     { s.options.Stats.MessagesSent[m].Add(1) }
+func (s *Signaller) received(m stats.Message) { s.options.Stats.MessagesReceived[m].Add(1) }
 
 // configure applies the options that every ID takes.
 func (s *Signaller) configure(id ID) error {
-	if s.tos != 0 { // otherwise the port's default stands
-		if err := id.SetTOS(s.tos); err != nil {
+	if s.options.TrafficClass != 0 { // otherwise the port's default stands
+		if err := id.SetTOS(s.options.TrafficClass); err != nil {
 			return err
 		}
 	}
-	return id.SetAckTimeout(s.ackTimeout)
+	return id.SetAckTimeout(s.options.AckTimeout)
 }
 
 // Resolve starts to look for the route to target.Underlay.
@@ -174,7 +162,7 @@ func (s *Signaller) Resolve(target signalling.Target) (signalling.ID, error) {
 		err = s.resolveGID(c, target)
 	default:
 		from, to := s.route(target.Underlay)
-		if err = id.ResolveAddr(from, to, s.resolveTimeout); err != nil {
+		if err = id.ResolveAddr(from, to, s.options.DialTimeout); err != nil {
 			err = explainAddress(err)
 		}
 	}
