@@ -2,11 +2,7 @@
 // datagram (MAD), its header, and the port through which MADs come and go.
 package mad
 
-import (
-	"encoding/binary"
-
-	"ipoibd/verbs"
-)
+import "ipoibd/verbs"
 
 // The sizes of a MAD and of its common header.
 const (
@@ -71,25 +67,26 @@ type Header struct {
 	Attribute    Attribute
 }
 
+func (h *Header) layout(c Codec) {
+	Field(c, 1, 0, 8, &h.Class)
+	Field(c, 2, 0, 8, &h.ClassVersion)
+	Field(c, 3, 0, 8, &h.Method)
+	Field(c, 4, 0, 16, &h.Status)
+	Field(c, 8, 0, 64, &h.TID)
+	Field(c, 16, 0, 16, &h.Attribute)
+}
+
 // New returns a MAD with the given header and no contents.
 func New(h Header) *Datagram {
-	d := &Datagram{BaseVersion, byte(h.Class), h.ClassVersion, byte(h.Method)}
-	binary.BigEndian.PutUint16(d[4:], uint16(h.Status))
-	binary.BigEndian.PutUint64(d[8:], uint64(h.TID))
-	binary.BigEndian.PutUint16(d[16:], uint16(h.Attribute))
+	d := &Datagram{BaseVersion}
+	h.layout(Encoder(d[:]))
 	return d
 }
 
 // Header returns the header, or false if the base version is unknown.
-func (d *Datagram) Header() (Header, bool) {
-	return Header{
-		Class:        Class(d[1]),
-		ClassVersion: d[2],
-		Method:       Method(d[3]),
-		Status:       Status(binary.BigEndian.Uint16(d[4:])),
-		TID:          TID(binary.BigEndian.Uint64(d[8:])),
-		Attribute:    Attribute(binary.BigEndian.Uint16(d[16:])),
-	}, d[0] == BaseVersion
+func (d *Datagram) Header() (h Header, ok bool) {
+	h.layout(Decoder(d[:]))
+	return h, d[0] == BaseVersion
 }
 
 // Body returns what follows the header.

@@ -1,6 +1,7 @@
 package port
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"path"
@@ -15,11 +16,8 @@ func explainUnlisted(root fs.FS, name string) error {
 	kernelDevices, _ := fs.ReadDir(root, "sys/class/infiniband") // absent without ib_core
 	var first error
 	for _, entry := range kernelDevices {
-		if name != "" && entry.Name() != name {
-			continue
-		}
-		if err := explainDevice(root, entry.Name()); first == nil {
-			first = err
+		if name == "" || entry.Name() == name {
+			first = cmp.Or(first, explainDevice(root, entry.Name()))
 		}
 	}
 	switch {

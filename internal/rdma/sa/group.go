@@ -2,6 +2,7 @@ package sa
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -71,11 +72,8 @@ func (c *Client) Close() error {
 	var firstErr error
 	for _, mgid := range slices.SortedFunc(maps.Keys(c.groups), func(a, b verbs.GID) int { return bytes.Compare(a[:], b[:]) }) {
 		for _, state := range []joinState{fullMember, sendOnlyFullMember} {
-			if c.groups[mgid].listed&state == 0 {
-				continue
-			}
-			if err := c.send(c.memberRequest(mad.MethodDelete, mgid, state)); firstErr == nil {
-				firstErr = err
+			if c.groups[mgid].listed&state != 0 {
+				firstErr = cmp.Or(firstErr, c.send(c.memberRequest(mad.MethodDelete, mgid, state)))
 			}
 		}
 	}
@@ -119,9 +117,7 @@ func (g *group) next(c *Client) *message {
 		return c.memberRequest(mad.MethodSet, g.mgid, g.asked)
 	}
 	if isBroadcast { // joined, failed or left: the others need wait no longer
-		for _, other := range c.parked {
-			c.line = append(c.line, other)
-		}
+		c.line = append(c.line, c.parked...)
 		c.parked = nil
 	}
 	if excess := g.listed &^ g.want; excess != 0 {

@@ -4,12 +4,14 @@
 package sa
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 	"slices"
 	"time"
 
+	"ipoibd/internal/deadline"
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/mad"
 	"ipoibd/internal/rdma/subnet"
@@ -83,7 +85,7 @@ type session struct {
 	lookups   map[verbs.GID]*lookup
 	groups    map[verbs.GID]*group
 	broadcast *memberRecord // nil until it has been joined
-	parked    []*group      // waiting for the broadcast group's parameters
+	parked    []task        // groups waiting for the broadcast group's parameters
 	// noSendOnly is set once the SA has shown that it lacks send-only full membership.
 	noSendOnly bool
 
@@ -137,9 +139,7 @@ func (c *Client) Deadline() time.Time {
 	}
 	var first time.Time
 	for _, x := range c.inFlight {
-		if first.IsZero() || x.deadline.Before(first) {
-			first = x.deadline
-		}
+		first = deadline.Earliest(first, x.deadline)
 	}
 	return first
 }
@@ -181,9 +181,7 @@ func (c *Client) attempt(x *exchange) {
 	wait := min(firstWait<<x.attempts, longestWait)
 	x.attempts++
 	x.deadline = c.now.Add(wait + time.Duration(c.cfg.Rand.Int64N(int64(wait/4))))
-	if x.cause = c.send(x.request); x.cause == nil {
-		x.cause = ErrNoAnswer
-	}
+	x.cause = cmp.Or(c.send(x.request), ErrNoAnswer)
 	x.tids = append(x.tids, x.request.tid)
 }
 

@@ -58,37 +58,30 @@ func (d *Device) GIDs() ([]verbs.GIDEntry, error) {
 
 func (d *Device) PKeys() ([]verbs.PKey, error) { return d.Device.PKeys(d.port) }
 
-func (d *Device) Allocate(bytes int) (hca.Memory, error) {
-	memory, err := d.Device.Allocate(bytes)
+// orNil keeps the nil pointer of a failed call from becoming an interface that is not nil.
+func orNil[I any](created I, err error) (none I, _ error) {
 	if err != nil {
-		return nil, err
+		return none, err
 	}
-	return memory, nil
+	return created, nil
+}
+
+func (d *Device) Allocate(bytes int) (hca.Memory, error) {
+	return orNil[hca.Memory](d.Device.Allocate(bytes))
 }
 
 func (d *Device) CreateChannel() (hca.Channel, error) {
 	created, err := d.Device.CreateChannel()
-	if err != nil {
-		return nil, err
-	}
-	return channel{created}, nil
+	return orNil[hca.Channel](channel{created}, err)
 }
 
 func (d *Device) CreateCQ(entries int, reportTo hca.Channel) (hca.CQ, error) {
 	ch, _ := reportTo.(channel) // nil stays nil
-	cq, err := d.Device.CreateCQ(entries, ch.Channel)
-	if err != nil {
-		return nil, err
-	}
-	return cq, nil
+	return orNil[hca.CQ](d.Device.CreateCQ(entries, ch.Channel))
 }
 
 func (d *Device) CreateSRQ(depth int) (hca.SRQ, error) {
-	srq, err := d.Device.CreateSRQ(depth)
-	if err != nil {
-		return nil, err
-	}
-	return srq, nil
+	return orNil[hca.SRQ](d.Device.CreateSRQ(depth))
 }
 
 func (d *Device) CreateQP(config hca.QPConfig) (hca.QP, error) {
@@ -97,18 +90,11 @@ func (d *Device) CreateQP(config hca.QPConfig) (hca.QP, error) {
 	raw.RecvCQ, _ = config.RecvCQ.(*verbs.CQ)
 	raw.SRQ, _ = config.SRQ.(*verbs.SRQ)
 	created, err := d.Device.CreateQP(raw)
-	if err != nil {
-		return nil, err
-	}
-	return qp{created}, nil
+	return orNil[hca.QP](qp{created}, err)
 }
 
 func (d *Device) CreateAH(to verbs.AddressVector) (hca.AH, error) {
-	ah, err := d.Device.CreateAH(to)
-	if err != nil {
-		return nil, err
-	}
-	return ah, nil
+	return orNil[hca.AH](d.Device.CreateAH(to))
 }
 
 type channel struct{ *verbs.Channel }
