@@ -17,7 +17,7 @@ const (
 	disconnectTimeout = 500 * time.Millisecond
 )
 
-// CloseInbound ends a worker's inbound connections without loss, so that the receive buffers
+// CloseInbound ends a worker's inbound connections in order, so that the receive buffers
 // which they might hold can be taken back. With only set, it ends just that one.
 func (m *Manager) CloseInbound(now time.Time, worker int, only ConnID) {
 	m.now = now
@@ -34,8 +34,8 @@ func (m *Manager) closeWhere(why stats.Close, match func(*conn) bool) {
 	}
 }
 
-// close ends a connection so that nothing in flight is lost. A sender waits for its
-// acknowledgements before the DREQ or the DREP, and a receiver listens until then.
+// close ends a connection in order. A sender waits for its acknowledgements before the DREQ or the
+// DREP, and a receiver listens until then. What is still unsent after quiesceTimeout is lost.
 func (m *Manager) close(c *conn, why stats.Close) {
 	switch {
 	case c.state > established:

@@ -121,7 +121,7 @@ func New(cfg Config) *Manager {
 }
 
 // SetPolicy applies new settings. A connection keeps the MTU that it agreed, so a new MTU
-// closes them all, without loss; traffic opens them again.
+// closes them all in order; traffic opens them again.
 func (m *Manager) SetPolicy(now time.Time, p Policy) {
 	m.now = now
 	renegotiate := p.MTU != m.cfg.MTU

@@ -21,10 +21,11 @@ var sample = status.Status{
 			Outbound: status.ConnectionStates{Established: 1, Connecting: 1},
 			Inbound:  status.ConnectionStates{Established: 1},
 		},
-		Buffers: status.Buffers{LockedBytes: 32 << 20, ReceiveTotal: 256, ReceivePosted: 256, SendTotal: 128},
+		Buffers: status.Buffers{LockedBytes: 384 * 65792, ReceiveTotal: 192, ReceivePosted: 192, SendTotal: 192},
 		Peers: []status.Peer{{
 			Name: "192.0.2.3:4755", Static: true, Prefixes: []netip.Prefix{netip.MustParsePrefix("198.51.100.3/32")},
-			State: status.PeerDown, Transport: "rc", AgeSeconds: 42, LastError: "no answer",
+			State: status.PeerDown, Transport: "rc", AgeSeconds: 42,
+			LastError: "nothing listens there: start ipoibd on the peer, or check the port",
 		}, {
 			Name: "192.0.2.2:4755", Static: true, Prefixes: []netip.Prefix{netip.MustParsePrefix("198.51.100.2/32")},
 			State: status.PeerUp, Transport: "rc", MTU: 65520, Extensions: []string{"offload", "batch"}, AgeSeconds: 185,
