@@ -63,7 +63,7 @@ type IBAddr struct {
 
 func (a IBAddr) sockaddr() *C.struct_sockaddr {
 	gid := a.GID
-	raw := C.ib_address(unsafe.Pointer(&gid), C.uint16_t(a.PKey), C.uint16_t(a.Port), C.uint8_t(a.TrafficClass))
+	raw := C.ib_address(unsafe.Pointer(&gid), C.uint16_t(a.PKey), C.uint16_t(a.Port), C.uint8_t(a.TrafficClass)) //nolint:gocritic // it sees cgo's generated code
 	return (*C.struct_sockaddr)(unsafe.Pointer(&raw))
 }
 
