@@ -22,6 +22,16 @@ func (s *Signaller) ownAddr(port uint16) rdmacm.IBAddr {
 	return rdmacm.IBAddr{GID: s.options.Binding.GID.GID, PKey: s.options.Binding.PKey, Port: port}
 }
 
+// outsidePartition reports whether a request would connect in a partition that is not ours. The kernel
+// hands a listener on a GID those of every partition that the port is in.
+func (s *Signaller) outsidePartition(request ID) bool {
+	if !s.byGID {
+		return false
+	}
+	attr, err := request.QPAttr(verbs.StateInit)
+	return err != nil || attr.PKeyIndex != s.options.Binding.PKeyIndex
+}
+
 // resolveGID starts a dial along the neighbour's known path, which needs no subnet manager.
 func (s *Signaller) resolveGID(c *connection, target signalling.Target) error {
 	path := target.Path

@@ -98,7 +98,7 @@ func (s *Signaller) nextRequest() (signalling.Event, bool) {
 			continue
 		}
 		s.received(stats.REQ)
-		if s.elsewhere(raw.ID) != nil || raw.ID.Migrate(s.events) != nil || s.configure(raw.ID) != nil {
+		if s.elsewhere(raw.ID) != nil || s.outsidePartition(raw.ID) || raw.ID.Migrate(s.events) != nil || s.configure(raw.ID) != nil {
 			s.sent(stats.REJ)
 			_ = raw.ID.Close() // whatever the kernel keeps goes with the channel
 			continue

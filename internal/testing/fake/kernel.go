@@ -87,6 +87,7 @@ type cmID struct {
 	psn                         verbs.PSN
 	peer                        verbs.GID
 	path                        subnet.Path
+	pkey                        verbs.PKey
 	tos, ackTimeout, retryCount uint8
 	remote                      cmMessage // the other side's REQ or REP
 	patientUntil                time.Time // no resend comes sooner, since an MRA asked
@@ -103,6 +104,7 @@ type cmMessage struct {
 	service      uint16
 	mtu          verbs.MTU
 	trafficClass uint8
+	pkey         verbs.PKey // of a dial by GID
 
 	host *Adapter // that sent it
 	back verbs.AddressVector
@@ -222,7 +224,7 @@ func (id *cmID) findRoute() {
 func (id *cmID) message(kind stats.Message) cmMessage {
 	m := cmMessage{
 		kind: kind, sender: id.local, recipient: id.remote.sender,
-		psn: id.psn, service: id.service, mtu: id.path.MTU, trafficClass: id.tos,
+		psn: id.psn, service: id.service, mtu: id.path.MTU, trafficClass: id.tos, pkey: id.pkey,
 	}
 	if id.state == cmREQReceived && kind != stats.REP {
 		m.sender = 0

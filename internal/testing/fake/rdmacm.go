@@ -230,6 +230,7 @@ func (id *cmID) ResolveIB(from, to rdmacm.IBAddr) error {
 			return unix.ENODEV
 		}
 		id.state, id.onDevice, id.byGID, id.peer, id.service = cmAddressKnown, true, true, to.GID, to.Port
+		id.pkey = to.PKey
 		id.raise(rdmacm.Event{Type: rdmacm.AddrResolved})
 		return 0
 	}, cmNew)
@@ -269,6 +270,9 @@ func (id *cmID) QPAttr(state verbs.QPState) (attr verbs.QPAttr, err error) {
 		switch state {
 		case verbs.StateInit:
 			attr.Port, attr.PKeyIndex = portNumber, id.adapter.pkeyIndex()
+			if i := slices.Index(id.adapter.pkeys, id.remote.pkey); id.remote.pkey != 0 && i >= 0 {
+				attr.PKeyIndex = uint16(i)
+			}
 		case verbs.StateRTR:
 			attr.Path, attr.PathMTU, attr.DestQPN, attr.RecvPSN = id.path.Vector, id.path.MTU, id.remote.QPN, id.psn
 		case verbs.StateRTS:
