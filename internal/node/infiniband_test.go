@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/node/multicast"
 	"ipoibd/internal/node/neighbour"
 	"ipoibd/internal/node/paths"
 	"ipoibd/internal/report/stats"
@@ -72,7 +73,7 @@ func TestAMembershipThatTheManagerForgotIsRenewed(t *testing.T) {
 	r := newRig(t)
 	a, b := r.besideIB0(), r.besideIB0()
 	r.run(5 * time.Second)
-	a.sa.Service.Reset(a.Binding.Attr) // behind the node's back, and with no event
+	a.sa.Reset(a.Binding.Attr) // behind the node's back, and with no event
 	r.run(paths.WatchPeriod)
 	a.wantProblem("")
 	r.wantTraffic(b, a)
@@ -87,6 +88,23 @@ func TestAGroupServesOnWhileItCannotBeRejoined(t *testing.T) {
 	r.run(time.Second)
 	if a.wantProblem("refuses"); !a.reaches(b, netip.MustParseAddr("198.51.100.255"), 100) {
 		t.Error("a broadcast does not arrive")
+	}
+}
+
+func TestAGroupThatWeSendToOutlastsTheManager(t *testing.T) {
+	r := newRig(t)
+	a, b := r.besideIB0(), r.besideIB0()
+	b.listenTo(groupAddr)
+	r.run(5 * time.Second)
+	a.send(groupAddr, 100)
+	r.run(time.Second)
+	r.fabric.StopSM()
+	if r.run(3 * multicast.SendOnlyLifetime); !a.reaches(b, groupAddr, 100) {
+		t.Error("multicast has stopped")
+	}
+	r.fabric.ChangeSM()
+	if r.run(multicast.SendOnlyLifetime + time.Minute); a.groupCount() != 1 {
+		t.Errorf("%d groups are left", a.groupCount())
 	}
 }
 

@@ -43,7 +43,8 @@ func (n *Node) startDiscovery() {
 	n.manager = paths.NewWatch(n.paths, n.Binding.GID.GID, groups.Broadcast(), n.Log)
 	n.neighbours = neighbour.New(neighbour.Config{Self: self, Groups: groups, Stats: n.Stats, Rand: n.Rand}, link{n})
 	n.groups = multicast.New(multicast.Config{
-		Groups: groups, Path: n.path, Datagrams: n.datagrams, Subnet: n.Subnet, Stats: n.Stats, Log: n.Log,
+		Groups: groups, Path: n.path, Datagrams: n.datagrams, Subnet: n.Subnet, Stats: n.Stats, Log: n.Log, Rand: n.Rand,
+		ManagerIsGone: func() bool { return n.manager.Problem() != "" },
 		LinkUp: func(broadcast subnet.Event) error {
 			n.fail(n.datagrams.SetLink(broadcast.QKey, broadcast.Path.MTU))
 			return n.failure

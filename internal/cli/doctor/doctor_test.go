@@ -77,7 +77,7 @@ func (n fileNetwork) kernelInterfaces() (all []port.KernelInterface, _ error) {
 
 func guidOf(gid string) [8]byte { return [8]byte(netip.MustParseAddr(gid).AsSlice()[8:]) }
 
-func (n fileNetwork) managerAnswers(hca.Binding) (bool, error) {
+func (n fileNetwork) managerAnswers(hca.Binding, int) (bool, error) {
 	return !n.exists(deadManager), n.refusal(deadManager)
 }
 

@@ -28,12 +28,8 @@ func (e *exam) bindInfiniBand() {
 
 // checkPassedOver finds an InfiniBand port that would serve as well as the RoCE port that is taken.
 func (e *exam) checkPassedOver() {
-	others := slices.DeleteFunc(slices.Clone(e.ports), func(c port.Candidate) bool { return !c.Attr.InfiniBand })
-	if len(others) == 0 {
-		return
-	}
-	if other, _, err := port.Choose(e.config.Port(), others, e.addresses); err == nil {
-		e.warn(fmt.Sprintf("the RoCE port %v is taken, although the InfiniBand port %v is active too", e.port, other),
+	if other, ok := port.PassedOver(e.config.Port(), e.ports, e.addresses); ok {
+		e.warn(fmt.Sprintf("the RoCE port %v is taken, although the InfiniBand port %v is active", e.port, other),
 			fmt.Sprintf("give --device %v for InfiniBand, or --device %v to stay on RoCE", other, e.port))
 	}
 }
@@ -66,15 +62,16 @@ func (e *exam) checkManager() {
 	if e.binding == nil || failed || !e.config.Port().RDMACM {
 		return
 	}
-	if _, err := e.kernelInterface(); err != nil {
-		return // a limited member that is in no group is given no path, even to itself
+	found, err := e.kernelInterface()
+	if err != nil {
+		return // a limited member has no other way to ask
 	}
-	switch answers, err := e.network.managerAnswers(*e.binding); {
+	switch answers, err := e.network.managerAnswers(*e.binding, found.Index); {
 	case err != nil:
 		e.warn(err.Error(), "check the fabric's manager with `sminfo` instead")
 	case !answers:
 		e.fail(fmt.Sprintf("%v is still active, but no subnet manager answers", e.port),
-			"start OpenSM or the switch's manager, and check with `sminfo`")
+			"start OpenSM or the switch's manager, check with `sminfo`, and restart ibacm if that runs here")
 	default:
 		e.pass("answers")
 	}

@@ -101,10 +101,13 @@ func TestEachMissingPieceOfInfiniBandIsNamedWithItsRemedy(t *testing.T) {
 }
 
 func TestAHostWithBothKindsOfPortIsWarnedUnlessAFlagChooses(t *testing.T) {
-	want := []string{"warn port: the RoCE port rxe0:1 is taken, although the InfiniBand port mlx5_0:1 is active too; " +
+	want := []string{"warn port: the RoCE port rxe0:1 is taken, although the InfiniBand port mlx5_0:1 is active; " +
 		"fix: give --device mlx5_0:1 for InfiniBand, or --device rxe0:1 to stay on RoCE"}
 	if got := faults(examineTree(t, "", besideRoCE(nil))); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+	if got := faults(examineTree(t, "", besideRoCE(tree{rxe + "ports/1/state": "1: DOWN"}))); len(got) != 2 || got[1] != want[0] {
+		t.Errorf("with the RoCE port down, got %q", got)
 	}
 	for flags, change := range map[string]tree{
 		"--device rxe0": nil, "--device mlx5_0": nil, "--listen 192.0.2.1": nil, "--gid fe80::1": nil, static: nil,

@@ -18,8 +18,9 @@ type network interface {
 	// routeTo returns the route that a packet to addr would take.
 	routeTo(addr netip.Addr) (r route, found bool)
 	kernelInterfaces() ([]port.KernelInterface, error)
-	// managerAnswers reports whether a subnet manager serves an InfiniBand port.
-	managerAnswers(hca.Binding) (bool, error)
+	// managerAnswers reports whether a subnet manager serves an InfiniBand port, which has
+	// that kernel interface.
+	managerAnswers(b hca.Binding, ifindex int) (bool, error)
 }
 
 type route struct {

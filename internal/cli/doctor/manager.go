@@ -6,32 +6,26 @@ import (
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/kernelsa"
 	"ipoibd/internal/wire"
-	"ipoibd/verbs"
 )
 
-// managerAnswers asks for the paths to kernel IPoIB's broadcast group and to the port itself. A
-// manager gives the first to any member of the group, and the second to any full member of the
-// partition. The client ends each request within a few seconds.
-func (kernel) managerAnswers(b hca.Binding) (bool, error) {
-	const pause = 10 * time.Millisecond
-	client, err := kernelsa.Open(kernelsa.Options{Binding: b, Wake: func() {}})
+// managerAnswers asks for the path to the port itself, which any full member of the partition is
+// given. A limited member has to join the overlay's broadcast group for a moment instead.
+// The client ends each request within a few seconds.
+func (kernel) managerAnswers(b hca.Binding, ifindex int) (bool, error) {
+	client, err := kernelsa.Open(kernelsa.Options{Binding: b, Interface: func() (int, error) { return ifindex, nil }, Wake: func() {}})
 	if err != nil {
 		return false, err
 	}
-	defer func() { _ = client.Close() }() // it has only asked
-	targets := []verbs.GID{wire.Groups{PKey: b.PKey}.Broadcast(), b.GID.GID}
-	for _, gid := range targets {
-		client.FindPath(time.Now(), gid)
+	defer func() { _ = client.Close() }() // the kernel leaves the group in any case
+	if b.PKey == b.PKey.Full() {
+		client.FindPath(time.Now(), b.GID.GID)
+	} else {
+		client.Join(time.Now(), wire.Groups{PKey: b.PKey, Apart: true}.Broadcast(), false)
 	}
-	for owed := len(targets); owed > 0; {
-		switch answer, ok := client.Poll(time.Now()); {
-		case !ok:
-			time.Sleep(pause)
-		case answer.Err == nil:
-			return true, nil
-		default:
-			owed--
+	for {
+		if answer, ok := client.Poll(time.Now()); ok {
+			return answer.Err == nil, nil
 		}
+		time.Sleep(10 * time.Millisecond)
 	}
-	return false, nil
 }

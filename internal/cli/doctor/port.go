@@ -108,9 +108,7 @@ func (e *exam) checkPort() {
 	case p.Device.IWARP:
 		e.fail(p.Device.Name+" is an iWARP device, which ipoibd cannot use", "give --device a RoCE or InfiniBand port")
 		return
-	case p.Attr.InfiniBand: // judged below
-	case p.Attr.Active:
-		e.checkPassedOver()
+	case p.Attr.InfiniBand, p.Attr.Active: // judged below
 	case e.netdev() != "":
 		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and run: ip link set "+e.netdev()+" up")
 	default:
@@ -119,6 +117,7 @@ func (e *exam) checkPort() {
 
 	switch found := e.checkAddresses(o); {
 	case !p.Attr.InfiniBand:
+		e.checkPassedOver()
 		e.pass("%v is active, RoCE on %s", p, e.netdev())
 	case found:
 		e.bindInfiniBand()

@@ -25,12 +25,15 @@ func (t *Table) Step(now time.Time) time.Time {
 	}
 	t.unsettled, t.due = false, time.Time{}
 	for _, g := range slices.Clone(t.all) {
-		if deadline.Due(g.due, now) {
-			if !g.receive {
-				t.leave(now, g)
-				continue
-			}
+		switch {
+		case !deadline.Due(g.due, now):
+		case g.receive:
 			g.joined, g.due = false, time.Time{}
+		case g.err == nil && t.cfg.ManagerIsGone():
+			g.due = now.Add(SendOnlyLifetime)
+		default:
+			t.leave(now, g)
+			continue
 		}
 		t.due = deadline.Earliest(t.due, g.due)
 		// The other groups take their parameters from the broadcast group.
@@ -100,7 +103,7 @@ func (t *Table) failed(now time.Time, g *group, cause error) {
 	if g.err == nil || g.err.Error() != cause.Error() {
 		t.cfg.Log.Warn("could not join a multicast group", "group", g.mgid, "cause", cause)
 	}
-	g.due = now.Add(RejoinPeriod)
+	g.due = now.Add(RejoinPeriod/2 + time.Duration(t.cfg.Rand.Int64N(int64(RejoinPeriod))))
 	for _, other := range t.all {
 		if !other.way.IsOpen() && (other == g || g == t.broadcast()) {
 			t.shut(other)

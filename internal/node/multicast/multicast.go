@@ -4,6 +4,7 @@ package multicast
 
 import (
 	"log/slog"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"time"
@@ -23,7 +24,8 @@ const (
 	MaxSendOnly = 64
 	// SendOnlyLifetime is how long such a group is kept. The next packet joins it again.
 	SendOnlyLifetime = 3 * time.Minute
-	// RejoinPeriod is the wait after a join that failed.
+	// RejoinPeriod is the mean wait after a join that failed. It varies by half, so that nodes
+	// that were refused together do not return together.
 	RejoinPeriod = time.Second
 	// maxAddrs bounds the addresses that are sent to through one MGID.
 	maxAddrs = 256
@@ -37,6 +39,9 @@ type Config struct {
 	Subnet    subnet.Service
 	Stats     *stats.Set
 	Log       *slog.Logger
+	Rand      *rand.Rand
+	// ManagerIsGone reports whether a group that is left now could not be joined again.
+	ManagerIsGone func() bool
 	// LinkUp is given the broadcast group's answer, and must call SetLink on Datagrams.
 	LinkUp func(subnet.Event) error
 	// Joined is called when joining the broadcast group has ended, with its error if it failed.

@@ -16,7 +16,7 @@ const (
 )
 
 const noManager = "the subnet manager does not answer, so only known peers can be reached: " +
-	"start OpenSM or the switch's manager, and check with `sminfo`"
+	"start OpenSM or the switch's manager, check with `sminfo`, and restart ibacm if that runs here"
 
 // Watch notices that the subnet manager has gone, for which InfiniBand has no event: ports stay
 // active, and switches keep their tables.

@@ -133,13 +133,15 @@ func (c *Client) joined(m *membership, ev rdmacm.Event) {
 		return
 	}
 	join := m.join
-	c.start(lookup{m.mgid, func(path subnet.Path, err error) { // not in line, since all else waits for it
+	c.start(lookup{m.mgid, ev.Group.TrafficClass, func(path subnet.Path, err error) { // not in line, since all else waits for it
 		switch {
 		case !c.holds(m) || m.join != join:
-		case err != nil:
+		case err != nil && answer.Path.MTU == 0:
 			c.fail(m, fmt.Errorf("its MTU is unknown: %w", err))
 		default:
-			answer.Path.MTU, answer.Path.PacketLifetime = path.MTU, path.PacketLifetime
+			if err == nil { // or else those of the last join serve
+				answer.Path.MTU, answer.Path.PacketLifetime = path.MTU, path.PacketLifetime
+			}
 			c.link, c.answers = answer, append(c.answers, answer)
 		}
 	}})

@@ -21,14 +21,19 @@ const (
 
 // lookup is the task of finding the path to a port or to a group that we are in.
 type lookup struct {
-	to   verbs.GID
-	done func(subnet.Path, error)
+	to    verbs.GID
+	class uint8 // the kernel always names one, and a manager refuses any for a group but its own
+	done  func(subnet.Path, error)
 }
 
 // FindPath implements subnet.Service.
 func (c *Client) FindPath(now time.Time, port verbs.GID) {
 	c.now = now
-	l := lookup{port, func(path subnet.Path, err error) {
+	class := c.link.Path.Vector.TrafficClass // kernel IPoIB asks with it too, and a QoS policy may hang on that
+	if !port.IsMulticast() {
+		class = cmp.Or(c.TrafficClass, class)
+	}
+	l := lookup{port, class, func(path subnet.Path, err error) {
 		c.answers = append(c.answers, subnet.Event{Type: subnet.PathAnswered, GID: port, Path: path, Err: err})
 	}}
 	if len(c.line) == maxWaiting {
@@ -69,10 +74,8 @@ func (c *Client) start(l lookup) {
 			finish(subnet.Path{}, explain(ev, "knows no path: the port is down, or shares no partition with this one"))
 		}
 	})
-	// Kernel IPoIB asks with the broadcast group's class, and a QoS policy may hang on it.
-	class := cmp.Or(c.TrafficClass, c.link.Path.Vector.TrafficClass)
 	pkey := subnet.PKeyFor(l.to, c.Binding.PKey)
-	from := rdmacm.IBAddr{GID: c.Binding.GID.GID, PKey: pkey, TrafficClass: class}
+	from := rdmacm.IBAddr{GID: c.Binding.GID.GID, PKey: pkey, TrafficClass: l.class}
 	if err := id.ResolveIB(from, rdmacm.IBAddr{GID: l.to, PKey: pkey}); err != nil {
 		finish(subnet.Path{}, err)
 	}

@@ -2,6 +2,7 @@ package port
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -41,6 +42,11 @@ func Choose(o Options, ports []Candidate, addresses []Address) (Candidate, hca.B
 	}
 	// No second choice: a GID that is a moment late must not move the node to another link.
 	binding, err := port.bind(o, addresses)
+	if errors.Is(err, hca.ErrDown) && !port.Attr.Active && !port.Attr.InfiniBand {
+		if other, ok := PassedOver(o, ports, addresses); ok {
+			err = hca.Downf("%v; or give --device %v to use InfiniBand", err, other)
+		}
+	}
 	return port, binding, err
 }
 
@@ -55,19 +61,29 @@ func Pick(o Options, ports []Candidate, addresses []Address) (Candidate, error) 
 }
 
 // rank puts active ports before those that are down, and those before ports that can never serve.
-// The first release could discover with --cm rdmacm only on RoCE, so a host that has both kinds
-// stays there, with its peers, unless --device says otherwise.
-func (c Candidate) rank(o Options) int {
-	switch {
-	case c.supports(o) != nil:
-		return 3
-	case !c.Attr.Active:
-		return 2
-	case o.NeedsKernelInterface(c.Attr):
-		return 1
-	default:
-		return 0
+// The first release could discover with --cm rdmacm only on RoCE. So a host that has both kinds
+// stays there with its peers, even while that port is down, unless --device says otherwise.
+func (c Candidate) rank(o Options) (rank int) {
+	if c.supports(o) != nil {
+		return 4
 	}
+	if o.NeedsKernelInterface(c.Attr) {
+		rank += 2
+	}
+	if !c.Attr.Active {
+		rank++
+	}
+	return rank
+}
+
+// PassedOver returns an InfiniBand port that would serve if --device named it.
+func PassedOver(o Options, ports []Candidate, addresses []Address) (Candidate, bool) {
+	others := slices.DeleteFunc(slices.Clone(ports), func(c Candidate) bool { return !c.Attr.InfiniBand })
+	if len(others) == 0 {
+		return Candidate{}, false
+	}
+	other, _, err := Choose(o, others, addresses)
+	return other, err == nil
 }
 
 // narrow keeps the ports that --device, --listen and --gid allow.

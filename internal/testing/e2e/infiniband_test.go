@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -86,11 +87,12 @@ func (s *subnet) multicastsToMembers() {
 	s.awaitMembers(mgid, s.c) // a sender stays for a while
 }
 
-// partitions runs a second daemon on each node. Only a is a full member.
+// partitions runs a second daemon on each node. Only a is a full member, and the group's
+// traffic class is not the daemons'.
 func (s *subnet) partitions() {
-	const flags = "--pkey 0x8012 --interface ipoib1 --listen :4756 --wait-device"
+	const flags = "--pkey 0x8012 --interface ipoib1 --listen :4756 --dscp 26 --wait-device"
 	partition := func(limited ...*member) string {
-		text := fmt.Sprintf("%sStorage=0x12, ipoib, mtu=5 : %#x=full", lab.DefaultPartition, s.a.GUID())
+		text := fmt.Sprintf("%sStorage=0x12, ipoib, mtu=5, tclass=32 : %#x=full", lab.DefaultPartition, s.a.GUID())
 		for _, m := range limited {
 			text += fmt.Sprintf(", %#x=limited", m.GUID())
 		}
@@ -117,6 +119,9 @@ func (s *subnet) partitions() {
 		m.pingWhole(a, bigPacket)
 	}
 	a.sendsTo(b, "198.18.0.255", 4092-28)
+	if report, _ := b.Try("%sipoibd doctor --address %s/24 %s", lab.AsNetAdmin, b.ip, flags); !regexp.MustCompile(`manager +answers`).MatchString(report) {
+		s.t.Errorf("on a limited member, doctor says:\n%s", report)
+	}
 	b.expectUnreachable(c.ip)
 
 	s.sm.SetPartitions(partition(c))
@@ -160,6 +165,12 @@ func (s *subnet) outlastsManager() {
 	s.sm.Start()
 	s.allBack("the manager's restart")
 	s.a.sendsTo(b, "198.51.100.255", 100)
+
+	s.ib0[s.a].Down()
+	s.sm.Restart()
+	s.awaitMembers(overlayBroadcast, s.members()...)
+	s.c.sendsTo(s.a, "198.51.100.255", 100)
+	s.ib0[s.a].Up()
 }
 
 func (s *subnet) followsManager() {
