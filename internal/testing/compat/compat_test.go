@@ -9,10 +9,13 @@ import (
 )
 
 // subjects are the kinds of promise. Each has a record in testdata/COMMIT/SUBJECT.txt.
-var subjects = []string{"api", "commands", "settings", "status", "metrics", "routes"}
+var subjects = []string{"api", "commands", "settings", "defaults", "status", "metrics", "routes"}
 
 // retired are settings that are still accepted, but on purpose no longer do anything.
 var retired = []string{"io-uring"}
+
+// tuning are the settings whose defaults may change.
+var tuning = []string{"io-uring", "workers", "memory", "receive-buffers", "busy-poll"}
 
 func (r Release) file(name string) string { return filepath.Join("testdata", string(r), name) }
 
@@ -32,7 +35,12 @@ func (tr tree) describe(t *testing.T, p probe, r Release) map[string]string {
 	ok(t, err)
 	texts := map[string]string{"api": tr.describeAPI(t)}
 	for _, subject := range subjects[1:] {
-		texts[subject], err = p.ask(t, append([]string{subject}, configurations...)...)
+		question := append([]string{subject}, configurations...)
+		if subject == "defaults" {
+			question = []string{"settings", filepath.Join(t.TempDir(), "empty.toml")}
+			ok(t, os.WriteFile(question[1], []byte("# the defaults\n"), 0o600))
+		}
+		texts[subject], err = p.ask(t, question...)
 		ok(t, err)
 	}
 	return texts
@@ -47,7 +55,8 @@ func (tr tree) breaks(t *testing.T, subject, recorded, now string) []string {
 	facts := strings.Split(now, "\n")
 	return slices.DeleteFunc(strings.Split(recorded, "\n"), func(fact string) bool {
 		key, _, _ := strings.Cut(fact, " = ")
-		return slices.Contains(facts, fact) || subject == "settings" && slices.Contains(retired, key)
+		return slices.Contains(facts, fact) || subject == "settings" && slices.Contains(retired, key) ||
+			subject == "defaults" && slices.Contains(tuning, key)
 	})
 }
 
@@ -93,6 +102,8 @@ func TestBreaksAreFound(t *testing.T) {
 		{"shorthand reused", "commands", "-o is --output", "-o is --once", "-o is --output"},
 		{"flag added", "commands", "ipoibd reload\n", "ipoibd reload\nipoibd reload --wait bool\n", ""},
 		{"key means something else", "settings", `keepalive = "1.5s"`, `keepalive = "25m"`, "keepalive"},
+		{"default changed", "defaults", `"ipoib0"`, `"ib9"`, "interface"},
+		{"default tuned", "defaults", "workers = ", "workers = 1", ""},
 		{"field's type changed", "status", ".peers[].mtu integer", ".peers[].mtu string", ".peers[].mtu integer"},
 		{"counter renamed", "status", ".no_peer ", ".unknown_peer ", "tx_drops.no_peer"},
 		{"metric's type changed", "metrics", "ipoibd_workers gauge", "ipoibd_workers counter", "ipoibd_workers gauge"},

@@ -26,11 +26,7 @@ func TestReleaseRecords(t *testing.T) {
 				}
 			}
 
-			empty := t.TempDir() + "/empty.toml"
-			ok(t, os.WriteFile(empty, []byte("# the defaults\n"), 0o600))
-			defaults, err := p.ask(t, "settings", empty)
-			ok(t, err)
-			for setting := range strings.Lines(defaults) {
+			for setting := range strings.Lines(texts["defaults"]) {
 				key, _, _ := strings.Cut(setting, " ")
 				changes := func(line string) bool { return strings.HasPrefix(line, key+" ") && line != setting }
 				if !slices.ContainsFunc(strings.SplitAfter(texts["settings"], "\n"), changes) {
