@@ -48,7 +48,7 @@ type exam struct {
 	config       config.Config
 	ports        []port.Candidate // all of the host's
 	port         *port.Candidate  // the one that the daemon would use, or nil
-	binding      *hca.Binding     // of that port, once it has proved to be InfiniBand and fit
+	binding      *hca.Binding     // of that port, once it has proved fit
 	addresses    []port.Address
 	addressesErr error
 

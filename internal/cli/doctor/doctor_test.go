@@ -107,6 +107,10 @@ var healthy = tree{
 	rxe + "ports/1/gids/1":            "0000:0000:0000:0000:0000:0000:0000:0000",
 	rxe + "ports/1/gid_attrs/ndevs/0": "eth0",
 	rxe + "ports/1/gid_attrs/types/0": "RoCE v2",
+	rxe + "ports/1/gids/2":            "fe80::e",
+	rxe + "ports/1/gid_attrs/ndevs/2": "eth0",
+	rxe + "ports/1/gid_attrs/types/2": "RoCE v2",
+	rxe + "ports/1/pkeys/0":           "0xffff",
 
 	"sys/class/infiniband_verbs/uverbs0/ibdev": "rxe0",
 	"sys/class/infiniband_mad/umad0/ibdev":     "rxe0",
@@ -123,7 +127,7 @@ var healthy = tree{
 	"proc/self/status":        "CapEff:\t0000000000001000",
 	"proc/self/limits":        "Max locked memory         134217728  134217728  bytes",
 	routes:                    "0.0.0.0/0 eth1\n192.0.2.0/24 eth0",
-	addresses:                 "192.0.2.1 eth0",
+	addresses:                 "192.0.2.1 eth0\nfe80::e eth0",
 	"proc/net/stat/arp_cache": "entries  allocs\n00000002  00000009",
 	"proc/sys/net/ipv4/neigh/default/gc_thresh3": "1024",
 }
@@ -203,8 +207,8 @@ func TestThePortIsTheOneThatTheDaemonWouldUse(t *testing.T) {
 		static:                           "mlx4_0:2 is active, InfiniBand",
 		"--cm native":                    "mlx4_0:1 is active, InfiniBand",
 		"--cm native --gid fe80::2":      "mlx4_0:2 is active, InfiniBand",
-		"--cm native --listen 192.0.2.7": "the listening address 192.0.2.7 is not an address of mlx4_0:1",
-		static + " --gid fe80::1":        "fe80::1 is not a GID of mlx4_0:2",
+		"--cm native --listen 192.0.2.7": "--listen 192.0.2.7 is not an address of any RDMA device",
+		static + " --gid fe80::1":        "--gid fe80::1 is not an InfiniBand or RoCE v2 GID of any RDMA device",
 	} {
 		var got []string
 		for _, f := range examineTree(t, flags, twoPorts) {
@@ -231,11 +235,13 @@ func TestEachFaultIsOneFindingWithAFix(t *testing.T) {
 		{"--cm native", tree{"sys/module/ib_cm/holders/rdma_cm": "l", "sys/module/rdma_cm/holders/rdma_ucm": "l"},
 			"fail modules: ib_cm", "modprobe -r rdma_ucm rdma_cm ib_cm"},
 		{"", tree{rxe: ""}, "fail port: there is no RDMA device", "rdma link add"},
-		{"--device rxe0:2", nil, "fail port: no RDMA port", "rxe0:1"},
+		{"--device rxe0:2", nil, "fail port: there is no port 2", "rdma link"},
 		{"", tree{rxe + "node_type": "4: RNIC"}, "fail port: rxe0 is an iWARP", "--device"},
 		{"", tree{rxe + "ports/1/state": "1: DOWN"}, "fail port: rxe0:1 is DOWN", "ip link set eth0 up"},
-		{"--listen 192.0.2.9", nil, "fail port: the listening address 192.0.2.9", "--listen"},
-		{"--gid fe80::9", nil, "fail port: fe80::9", "--gid"},
+		{"--listen 192.0.2.9", nil, "fail port: --listen 192.0.2.9", "rdma link"},
+		{"--gid fe80::9", nil, "fail port: --gid fe80::9", "ibv_devinfo"},
+		{"", tree{addresses: "192.0.2.1 eth0"}, "fail port: RDMA port rxe0:1 has no link-local", "enable IPv6"},
+		{static, tree{rxe + "ports/1/gid_attrs/types/0": "IB/RoCE v1"}, "fail port: RDMA port rxe0:1 has no RoCE v2 GID", "RoCE v1 is not supported"},
 		{"", tree{"etc": ""}, "fail provider: libibverbs has no", "ibverbs-providers"},
 		{"", tree{"etc/libibverbs.d/rxe.driver": "driver mlx5"}, "fail provider: rxe0 needs the provider rxe", "ibverbs-providers"},
 		{"", tree{"usr": ""}, "fail provider: the library", "ibverbs-providers"},

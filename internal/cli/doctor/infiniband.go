@@ -16,24 +16,6 @@ func (e *exam) failWith(err error) {
 	e.fail(cause, remedy)
 }
 
-// bindInfiniBand applies the daemon's own rules to the port's state, GID and partition.
-func (e *exam) bindInfiniBand() {
-	_, binding, err := port.Choose(e.config.Port(), e.ports, e.addresses)
-	if err != nil {
-		e.failWith(err)
-		return
-	}
-	e.binding = &binding
-}
-
-// checkPassedOver finds an InfiniBand port that would serve as well as the RoCE port that is taken.
-func (e *exam) checkPassedOver() {
-	if other, ok := port.PassedOver(e.config.Port(), e.ports, e.addresses); ok {
-		e.warn(fmt.Sprintf("the RoCE port %v is taken, although the InfiniBand port %v is active", e.port, other),
-			fmt.Sprintf("give --device %v for InfiniBand, or --device %v to stay on RoCE", other, e.port))
-	}
-}
-
 func (e *exam) kernelInterface() (port.KernelInterface, error) {
 	all, err := e.network.kernelInterfaces()
 	if err != nil {
@@ -59,7 +41,7 @@ func (e *exam) checkKernelIPoIB() {
 // nothing else could be the cause of a refusal, and so only through device nodes that can be opened.
 func (e *exam) checkManager() {
 	failed := slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Severity == Failure })
-	if e.binding == nil || failed || !e.config.Port().RDMACM {
+	if e.binding == nil || !e.onInfiniBand() || failed || !e.config.Port().RDMACM {
 		return
 	}
 	found, err := e.kernelInterface()

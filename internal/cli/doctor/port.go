@@ -1,12 +1,15 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
+	"ipoibd/internal/packet"
+	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/rdma/port"
 	"ipoibd/verbs"
 )
@@ -81,70 +84,49 @@ func (e *exam) netdev() string {
 	if e.port == nil || e.onInfiniBand() || len(e.port.GIDs) == 0 {
 		return ""
 	}
-	o, row := e.config.Port(), 0
-	for _, addr := range []netip.Addr{o.GID, o.Listen.WithZone("")} {
-		if i := slices.IndexFunc(e.port.GIDs, func(g verbs.GIDEntry) bool { return g.GID.Addr() == addr }); i >= 0 {
-			row = i
-			break
-		}
+	gid := e.port.GIDs[0]
+	if e.binding != nil {
+		gid = e.binding.GID
 	}
-	return e.read(portDir(*e.port), "gid_attrs/ndevs", strconv.Itoa(int(e.port.GIDs[row].Index)))
+	return e.read(portDir(*e.port), "gid_attrs/ndevs", strconv.Itoa(int(gid.Index)))
 }
 
+// checkPort applies the daemon's own rules, and repeats its words.
 func (e *exam) checkPort() {
-	o, p := e.config.Port(), e.port
-	switch {
-	case len(e.ports) == 0:
+	if len(e.ports) == 0 {
 		e.fail("there is no RDMA device",
 			"load the adapter's driver, or make a SoftRoCE device: modprobe rdma_rxe && rdma link add rxe0 type rxe netdev eth0")
 		return
-	case p == nil:
-		var names []string
-		for i := range e.ports {
-			names = append(names, e.ports[i].String())
-		}
-		e.fail("no RDMA port matches --device", "choose among "+strings.Join(names, ", "))
-		return
-	case p.Device.IWARP:
-		e.fail(p.Device.Name+" is an iWARP device, which ipoibd cannot use", "give --device a RoCE or InfiniBand port")
-		return
-	case p.Attr.InfiniBand, p.Attr.Active: // judged below
-	case e.netdev() != "":
-		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and run: ip link set "+e.netdev()+" up")
-	default:
-		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and bring up the device that `rdma link` shows")
 	}
-
-	switch found := e.checkAddresses(o); {
-	case !p.Attr.InfiniBand:
-		e.checkPassedOver()
-		e.pass("%v is active, RoCE on %s", p, e.netdev())
-	case found:
-		e.bindInfiniBand()
-		e.pass("%v is active, InfiniBand", p)
-	}
-}
-
-// checkAddresses reports whether the port has what --listen and --gid name.
-func (e *exam) checkAddresses(o port.Options) bool {
-	p, before := e.port, len(e.findings)
 	if e.addressesErr != nil {
 		e.fail(e.addressesErr.Error(), "run doctor again, where it may use netlink")
-	} else if o.Listen.IsValid() && !p.Owns(o.Listen, e.addresses) {
-		e.fail(fmt.Sprintf("the listening address %v is not an address of %v", o.Listen, p),
-			"add it to the port's network device (see `rdma link`), or correct --listen")
+		return
 	}
-	if o.GID.IsValid() && !p.HasGID(o.GID) {
-		e.fail(fmt.Sprintf("%v is not a GID of %v", o.GID, p), "give --gid one that `ibv_devinfo -v` lists, or leave it out")
+	p, binding, err := port.Choose(e.config.Port(), e.ports, e.addresses)
+	switch {
+	case errors.Is(err, hca.ErrDown) && !p.Attr.Active && e.netdev() != "":
+		e.fail(fmt.Sprintf("%v is %s", p, p.Attr.State), "check the cable, and run: ip link set "+e.netdev()+" up")
+	case err != nil:
+		e.failWith(err)
+		return
+	case p.Attr.InfiniBand:
+		e.binding = &binding
+		e.pass("%v is active, InfiniBand", p)
+		return
+	default:
+		e.binding = &binding
 	}
-	return len(e.findings) == before
+	if other, ok := port.PassedOver(e.config.Port(), e.ports, e.addresses); ok {
+		e.warn(fmt.Sprintf("the RoCE port %v is taken, although the InfiniBand port %v is active", p, other),
+			fmt.Sprintf("give --device %v for InfiniBand, or --device %v to stay on RoCE", other, p))
+	}
+	e.pass("%v is active, RoCE on %s", p, e.netdev())
 }
 
 func (e *exam) checkMTU() {
 	const (
 		roceHeaders = 96 // what Linux takes off a network device's MTU: GRH, UDP, BTH, extended headers, ICRC
 		ipoibHeader = 4
-		minIPv6MTU  = 1280
 		jumboMTU    = 4096 + roceHeaders
 	)
 	netdev := e.netdev()
@@ -159,7 +141,7 @@ func (e *exam) checkMTU() {
 	for fabric > 256 && fabric+roceHeaders > underlay {
 		fabric /= 2
 	}
-	if datagram := fabric - ipoibHeader; datagram < minIPv6MTU {
+	if datagram := fabric - ipoibHeader; datagram < packet.MinIPv6MTU {
 		text := fmt.Sprintf("%s has MTU %d, so RDMA packets hold only %d bytes", netdev, underlay, fabric)
 		if e.config.Discovers() {
 			text += fmt.Sprintf(", and IPv6 multicast above %d bytes is dropped", datagram)

@@ -106,10 +106,10 @@ func narrow(o Options, ports []Candidate, addresses []Address) ([]Candidate, err
 	if !slices.ContainsFunc(ports, func(c Candidate) bool { return !c.Device.IWARP }) {
 		return ports, nil // refused by name later, whatever their addresses
 	}
-	if o.Listen.IsValid() && !keep(func(c Candidate) bool { return c.Owns(o.Listen, addresses) }) {
+	if o.Listen.IsValid() && !keep(func(c Candidate) bool { return c.owns(o.Listen, addresses) }) {
 		return nil, hca.Absentf("--listen %v is not an address of %s: use an address of a network interface that `rdma link` shows", o.Listen, where)
 	}
-	if o.GID.IsValid() && !keep(func(c Candidate) bool { return c.HasGID(o.GID) }) {
+	if o.GID.IsValid() && !keep(func(c Candidate) bool { return len(c.entriesOf(o.GID)) > 0 }) {
 		return nil, hca.Absentf("--gid %v is not an InfiniBand or RoCE v2 GID of %s: choose one from `ibv_devinfo -v`", o.GID, where)
 	}
 	return ports, nil
@@ -124,8 +124,8 @@ func (a Address) is(ip netip.Addr) bool {
 	return a.IP == ip.WithZone("") && (zone == "" || zone == a.Ifname || zone == strconv.Itoa(a.Ifindex))
 }
 
-// Owns reports whether ip is an address of a network interface on the port.
-func (c Candidate) Owns(ip netip.Addr, addresses []Address) bool {
+// owns reports whether ip is an address of a network interface on the port.
+func (c Candidate) owns(ip netip.Addr, addresses []Address) bool {
 	return slices.ContainsFunc(addresses, func(a Address) bool {
 		return a.is(ip) && slices.ContainsFunc(c.GIDs, func(g verbs.GIDEntry) bool {
 			if c.Attr.InfiniBand {
@@ -135,9 +135,6 @@ func (c Candidate) Owns(ip netip.Addr, addresses []Address) bool {
 		})
 	})
 }
-
-// HasGID reports whether gid is an InfiniBand or RoCE v2 GID of the port.
-func (c Candidate) HasGID(gid netip.Addr) bool { return len(c.entriesOf(gid)) > 0 }
 
 // entriesOf returns the rows that hold gid, leaving out RoCE v1.
 func (c Candidate) entriesOf(gid netip.Addr) []verbs.GIDEntry {
