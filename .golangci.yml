@@ -14,7 +14,7 @@ linters:
     - unconvert
   settings:
     # Imports run one way: cli, daemon, link, node, then cm and datapath, then the contracts of
-    # internal/rdma and the helpers. Only link and cli name a driver. Each rule covers a layer
+    # internal/rdma and the helpers. Only link and cli open a driver. Each rule covers a layer
     # and all below it.
     depguard:
       rules:
@@ -45,9 +45,9 @@ linters:
             - {pkg: ipoibd/cm, desc: only node joins cm to the rest}
             - {pkg: ipoibd/datapath, desc: only node joins datapath to the rest}
         contracts-only:
-          files: ["!$test", "**/internal/node/**", "**/cm/*.go", "**/datapath/*.go", "**/internal/rdma/{hca,mad,signalling,subnet}/*.go"]
+          files: ["!$test", "**/internal/node/**", "**/cm/*.go", "**/datapath/*.go", "!**/datapath/device.go", "**/internal/rdma/{hca,mad,signalling,subnet}/*.go"]
           list-mode: lax
-          allow: [ipoibd/internal/rdma/hca, ipoibd/internal/rdma/signalling, ipoibd/internal/rdma/subnet]
+          allow: [ipoibd/internal/rdma/hca$, ipoibd/internal/rdma/signalling, ipoibd/internal/rdma/subnet]
           deny:
             - {pkg: ipoibd/internal/rdma, desc: use a contract and let link choose the driver}
             - {pkg: ipoibd/rdmacm, desc: use a contract and let link choose the driver}

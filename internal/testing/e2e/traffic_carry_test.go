@@ -66,7 +66,7 @@ func TestCarriesIP(t *testing.T) {
 		for i, p := range pairings {
 			size := uint64(50 << 20)
 			if i > 0 && !lab.Soak() {
-				size = 8 << 20
+				size = 16 << 20 // which still goes round an SRQ
 			}
 			t.Run(p.name, func(t *testing.T) {
 				carriesIP(t, l.Switch, newSubject(t, l.Guests[0]), p.a, newSubject(t, l.Guests[1]), p.b, size)
