@@ -38,6 +38,8 @@ func (m *Manager) closeWhere(why stats.Close, match func(*conn) bool) {
 // DREP, and a receiver listens until then. What is still unsent after quiesceTimeout is lost.
 func (m *Manager) close(c *conn, why stats.Close) {
 	switch {
+	case c.state == draining && !c.deadline.IsZero():
+		m.freeNumber(c)
 	case c.state > established:
 	case c.inSetup():
 		m.abort(c, why)
@@ -143,6 +145,18 @@ func (m *Manager) discard(c *conn, why stats.Close) {
 		return
 	}
 	m.release(c)
+	m.freeNumber(c)
+}
+
+// holdNumber keeps for a while a queue pair that the peer has refused as stale. The peer does so for as long
+// as it has an old connection with that number, and adapters hand a freed number out again.
+func (m *Manager) holdNumber(c *conn, until time.Time) {
+	m.cfg.Stats.Closes[stats.CloseSetupFailed].Add(1)
+	m.release(c)
+	m.enter(c, draining, until)
+}
+
+func (m *Manager) freeNumber(c *conn) {
 	m.enter(c, draining, time.Time{})
 	c.qp.Discard()
 }
@@ -170,9 +184,8 @@ func (m *Manager) expire() {
 			if c.awaitsSign && c.peer.state != status.PeerUp {
 				m.markDown(c.peer, errors.New("its probes stopped, and it did not answer our disconnect"))
 			}
-		case draining: // after staleHold
-			m.enter(c, draining, time.Time{})
-			c.qp.Discard()
+		case draining:
+			m.freeNumber(c)
 		}
 	}
 }

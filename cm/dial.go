@@ -25,7 +25,7 @@ const (
 	firstRecheck, lastRecheck = 2 * time.Second, 30 * time.Second
 
 	maxStaleRetries = 3
-	// staleHold is how long a queue pair that was refused as stale keeps its number.
+	// staleHold is how long a dialler's queue pair that was refused as stale keeps its number.
 	staleHold = 250 * time.Millisecond
 )
 
@@ -211,17 +211,16 @@ func (m *Manager) dialFailed(l *lane, cause error) {
 func (m *Manager) onReject(c *conn, ev signalling.Event) {
 	class, cause := explainReject(ev)
 	m.cfg.Stats.RejectsReceived[class].Add(1)
-	neverStarted := ev.Reason == signalling.RejectTimeout || ev.Reason == signalling.RejectStale
+	stale := ev.Reason == signalling.RejectStale
 	switch l := c.lane(); {
-	case c.state == accepting && (neverStarted || !m.cfg.SRQ):
+	case c.state == accepting && stale:
+		// The dialler's next try is seconds away, and its half-open connection may last as long as ours.
+		m.holdNumber(c, c.deadline)
+	case c.state == accepting && (ev.Reason == signalling.RejectTimeout || !m.cfg.SRQ):
 		m.discard(c, stats.CloseSetupFailed)
-	case c.state == requesting && ev.Reason == signalling.RejectStale && c.peer.staleRetries < maxStaleRetries:
-		// The peer refuses this queue pair's number for as long as it holds the old connection,
-		// and adapters hand a freed number out again. So the next dial starts before it is freed.
+	case c.state == requesting && stale && c.peer.staleRetries < maxStaleRetries:
 		c.peer.staleRetries++
-		m.cfg.Stats.Closes[stats.CloseSetupFailed].Add(1)
-		m.release(c)
-		m.enter(c, draining, m.now.Add(staleHold))
+		m.holdNumber(c, m.now.Add(staleHold))
 		m.enqueue(l)
 	default:
 		m.fail(c, stats.CloseError, cause)
