@@ -41,6 +41,8 @@ const (
 	FeatureProbe   = wire.FeatureProbe   // liveness probes and echoes
 	FeatureOffload = wire.FeatureOffload // unfinished checksums and whole TSO packets
 	FeatureBatch   = wire.FeatureBatch   // several packets in one message
+
+	FeatureUDPOffload = wire.FeatureUDPOffload // with FeatureOffload: whole packets of up to 64 UDP datagrams
 )
 
 // The states of a peer.

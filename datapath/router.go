@@ -30,6 +30,15 @@ type outgoing struct {
 	bytes   []byte
 }
 
+// passesWhole reports whether the peer of a connection takes the packet with its offloads undone.
+func (out *outgoing) passesWhole(terms wire.Terms) bool {
+	if out.offload.GSOType == packet.GSOUDP &&
+		(!terms.Features.Has(wire.FeatureUDPOffload) || out.offload.Segments(out.bytes) > packet.MaxUDPSegments) {
+		return false
+	}
+	return terms.Features.Has(wire.FeatureOffload) && out.offload.WireLen(out.bytes) <= terms.MTU && len(out.bytes) <= wire.MaxRecordPacket
+}
+
 // router finds each packet's next hop, and the connection or datagram destination that leads there.
 // Where either is missing it parks the packet and asks the control goroutine.
 type router struct {
@@ -108,8 +117,7 @@ func (r *router) sendConnected(l *lane, out *outgoing) {
 	switch {
 	case c == nil:
 		r.awaitConnection(l, parkedPacket{offload: out.offload, bytes: out.bytes})
-	case c.terms.Features.Has(wire.FeatureOffload) && out.offload.WireLen(out.bytes) <= c.terms.MTU &&
-		len(out.bytes) <= wire.MaxRecordPacket:
+	case out.passesWhole(c.terms):
 		r.transmitter.queuePacket(c, out.offload, out.bytes)
 	default:
 		r.splitter.sendConnected(c, out)

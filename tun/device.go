@@ -20,6 +20,7 @@ const (
 
 	packetFormat = unix.IFF_NO_PI | unix.IFF_VNET_HDR
 	offloads     = unix.TUN_F_CSUM | unix.TUN_F_TSO4 | unix.TUN_F_TSO6 | unix.TUN_F_TSO_ECN
+	udpOffloads  = unix.TUN_F_USO4 | unix.TUN_F_USO6
 )
 
 // Config says which interface to open.
@@ -29,6 +30,8 @@ type Config struct {
 	Queues int
 	// Offload lets the host hand us TCP packets above the MTU, and unfinished checksums.
 	Offload bool
+	// UDPOffload adds to that packets that stand for several UDP datagrams, if the kernel can.
+	UDPOffload bool
 }
 
 // Device is an open TUN interface. One goroutine calls its methods; each Queue may
@@ -207,20 +210,30 @@ func ioctlFlags(fd int, request uint, name string, flags uint16) error {
 
 // setOptions sets everything, since an adopted device has its last owner's options.
 func (d *Device) setOptions() error {
-	features := 0
-	if d.config.Offload {
-		features = offloads
-	}
 	if err := unix.IoctlSetPointerInt(d.anchor, unix.TUNSETVNETHDRSZ, HeaderSize); err != nil {
 		return err
 	}
 	if err := unix.IoctlSetPointerInt(d.anchor, unix.TUNSETVNETLE, 1); err != nil {
 		return err
 	}
-	if err := unix.IoctlSetInt(d.anchor, unix.TUNSETOFFLOAD, features); err != nil {
+	if err := d.setOffloads(); err != nil {
 		return err
 	}
 	return d.rt.promoteSecondaries(d.index.Load())
+}
+
+// setOffloads finds out by trying whether the kernel has UDP segmentation, since vendors backport it.
+func (d *Device) setOffloads() error {
+	if !d.config.Offload {
+		return unix.IoctlSetInt(d.anchor, unix.TUNSETOFFLOAD, 0)
+	}
+	if !d.config.UDPOffload || unix.IoctlSetInt(d.anchor, unix.TUNSETOFFLOAD, offloads|udpOffloads) != nil {
+		return unix.IoctlSetInt(d.anchor, unix.TUNSETOFFLOAD, offloads)
+	}
+	for _, q := range d.queues {
+		q.udpOffload = true
+	}
+	return nil
 }
 
 // failed words the failure of an action on the interface.

@@ -23,6 +23,8 @@ type Queue struct {
 	// that last wrote its reverse traffic, which would move flows between workers and
 	// reorder them. It learns nothing from a detached one, so a flow's hash alone decides.
 	writer int
+
+	udpOffload bool
 }
 
 // Register does nothing, and neither does release.
@@ -31,6 +33,10 @@ type Queue struct {
 func (q *Queue) Register([]byte) (release func() error, err error) {
 	return func() error { return nil }, nil
 }
+
+// UDPOffload reports whether Read may give, and Write takes, one packet that stands for several UDP
+// datagrams. That needs Config.UDPOffload, and Linux 6.2.
+func (q *Queue) UDPOffload() bool { return q.udpOffload }
 
 // FD is readable while a packet waits, and reports an error once the device is gone.
 func (q *Queue) FD() int { return q.fd }

@@ -92,7 +92,7 @@ func (d *daemon) run(ctx context.Context, open link.Opener) error {
 		Name:    d.config.Interface,
 		Netns:   d.config.Netns,
 		Queues:  reserveWorkers(d.config.Workers),
-		Offload: d.config.Offload,
+		Offload: d.config.Offload, UDPOffload: true,
 	})
 	if err != nil {
 		return err

@@ -16,7 +16,7 @@ func Coalesce(firstOffload Offload, first []byte, nextOffload Offload, next []by
 	if !joined.Segmented() {
 		joined = nextOffload
 	}
-	if !joined.Segmented() || joined.GSOType&GSOECN != 0 {
+	if !joined.segmentedTCP() || joined.GSOType&GSOECN != 0 {
 		return Offload{}, nil, false
 	}
 	headers, firstOK := joined.coalescible(firstOffload, first)

@@ -28,7 +28,7 @@ func stream(r *rand.Rand, src, dst netip.Addr, size int, payloads ...int) (parts
 			sealIPv4(pkt, ipv4Len)
 		}
 		parts = append(parts, part{o, pkt})
-		sequence, id = sequence+uint32(payload), id+uint16(segmentCount(o, pkt))
+		sequence, id = sequence+uint32(payload), id+uint16(o.Segments(pkt))
 	}
 	return parts
 }

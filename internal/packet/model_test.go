@@ -10,8 +10,6 @@ import (
 
 // The builders and checks here share no code or offsets with the package.
 
-const protoUDP = 17
-
 var (
 	source4, dest4 = netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("198.51.100.2")
 	source6, dest6 = netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("2001:db8::2")
@@ -86,6 +84,15 @@ func offloaded(src, dst netip.Addr, payload, size int) (Offload, []byte) {
 		o.GSOType, o.ChecksumStart = GSOTCP6, 40
 	}
 	return o, ip(src, dst, protoTCP, nil, tcp(src, dst, 1, 0x10, make([]byte, payload)))
+}
+
+// offloadedUDP builds what a kernel makes of one send with UDP_SEGMENT.
+func offloadedUDP(src, dst netip.Addr, payload []byte, size int) (Offload, []byte) {
+	n := 8 + len(payload)
+	b := slices.Concat([]byte{0x9c, 0x40, 0x14, 0x51, byte(n >> 8), byte(n), 0, 0}, payload)
+	be.PutUint16(b[6:], naiveSum(pseudo(src, dst, protoUDP, n)))
+	pkt := ip(src, dst, protoUDP, nil, b)
+	return Offload{FlagPartial, GSOUDP, 0, uint16(size), uint16(len(pkt) - n), 6}, pkt
 }
 
 // drain collects what s yields into buffers of exactly room bytes, dirty as a reused one is.

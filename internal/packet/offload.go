@@ -16,6 +16,7 @@ const (
 	GSONone = 0x00
 	GSOTCP4 = 0x01
 	GSOTCP6 = 0x04
+	GSOUDP  = 0x05 // datagrams of either family, each with a UDP header of its own
 	GSOECN  = 0x80 // added to either TCP type when the packet has CWR set
 )
 
@@ -32,6 +33,17 @@ const (
 	tcpPSH = 0x08
 	tcpCWR = 0x80
 )
+
+// The UDP header (RFC 768).
+const (
+	udpLen = 8
+
+	udpLength   = 4
+	udpChecksum = 6
+)
+
+// MaxUDPSegments is the most datagrams that every kernel with UDP segmentation takes in one packet.
+const MaxUDPSegments = 64
 
 const (
 	// minSegmentSize is the least that Linux's TCP sends: an MSS of 48 with 40 bytes of options.
@@ -71,8 +83,10 @@ func (o Offload) Put(b []byte) {
 	le.PutUint16(b[8:], o.ChecksumOffset)
 }
 
-// Segmented reports whether the packet stands for several TCP segments.
-func (o Offload) Segmented() bool {
+// Segmented reports whether the packet stands for several TCP segments or UDP datagrams.
+func (o Offload) Segmented() bool { return o.segmentedTCP() || o.GSOType == GSOUDP }
+
+func (o Offload) segmentedTCP() bool {
 	typ := o.GSOType &^ GSOECN
 	return typ == GSOTCP4 || typ == GSOTCP6
 }
@@ -103,7 +117,7 @@ func (o Offload) Validate(pkt []byte) (Offload, bool) {
 		return safe, true
 	}
 	headers, ok := o.segmentHeaders(l, pkt)
-	if !ok {
+	if !ok || o.GSOType == GSOUDP && o.Segments(pkt) > MaxUDPSegments {
 		return Offload{}, false
 	}
 	if len(pkt)-headers > int(o.SegmentSize) {
@@ -114,14 +128,21 @@ func (o Offload) Validate(pkt []byte) (Offload, bool) {
 
 // WireLen returns the length of the longest IP packet that pkt becomes.
 func (o Offload) WireLen(pkt []byte) int {
-	if !o.Segmented() {
-		return len(pkt)
-	}
-	headers, ok := o.tcpHeaderEnd(pkt)
+	headers, ok := o.headerEnd(pkt)
 	if !ok {
 		return len(pkt)
 	}
 	return min(len(pkt), headers+int(o.SegmentSize))
+}
+
+// Segments returns the number of IP packets that pkt becomes.
+func (o Offload) Segments(pkt []byte) int {
+	headers, ok := o.headerEnd(pkt)
+	if !ok {
+		return 1
+	}
+	size := int(o.SegmentSize)
+	return max(1, (len(pkt)-headers+size-1)/size)
 }
 
 // FinishChecksum completes a partial checksum in place, and does nothing if there is none.
@@ -134,34 +155,41 @@ func FinishChecksum(o Offload, pkt []byte) bool {
 	if end > len(pkt) {
 		return false
 	}
-	sum := Checksum(pkt[o.ChecksumStart:], 0)
-	if sum == 0 {
-		sum = 0xffff // the other zero, since UDP takes 0 for "no checksum"
-	}
-	be.PutUint16(pkt[end-2:], sum)
+	be.PutUint16(pkt[end-2:], nonZero(Checksum(pkt[o.ChecksumStart:], 0)))
 	return true
+}
+
+// nonZero gives a checksum of 0 as the other zero, since UDP takes 0 for "no checksum".
+func nonZero(sum uint16) uint16 {
+	if sum == 0 {
+		return 0xffff
+	}
+	return sum
 }
 
 func (o Offload) checksumEnd() int { return int(o.ChecksumStart) + int(o.ChecksumOffset) + 2 }
 
-// segmentHeaders checks that pkt is the TCP packet that o takes it for, and returns
+// segmentHeaders checks that pkt is the TCP or UDP packet that o takes it for, and returns
 // the length of the headers that each segment repeats.
 func (o Offload) segmentHeaders(l layout, pkt []byte) (int, bool) {
-	typ := uint8(GSOTCP4)
-	if l.ipv6 {
-		typ = GSOTCP6
-	}
-	if o.GSOType&^GSOECN != typ || l.protocol != protoTCP || l.fragment || l.length != len(pkt) ||
-		!o.Partial() || int(o.ChecksumStart) != l.transport || o.ChecksumOffset != tcpChecksum {
+	if l.fragment || l.length != len(pkt) || !o.Partial() || int(o.ChecksumStart) != l.transport {
 		return 0, false
 	}
-	return o.tcpHeaderEnd(pkt)
+	end, ok := o.headerEnd(pkt)
+	if o.GSOType == GSOUDP {
+		return end, ok && l.protocol == protoUDP && o.ChecksumOffset == udpChecksum &&
+			int(be.Uint16(pkt[l.transport+udpLength:])) == len(pkt)-l.transport
+	}
+	return end, ok && l.protocol == protoTCP && o.ChecksumOffset == tcpChecksum && l.ipv6 == (o.GSOType&^GSOECN == GSOTCP6)
 }
 
-// tcpHeaderEnd returns the offset of the TCP payload, if pkt can be cut as o asks.
-func (o Offload) tcpHeaderEnd(pkt []byte) (int, bool) {
+// headerEnd returns the offset of the TCP or UDP payload, if pkt can be cut as o asks.
+func (o Offload) headerEnd(pkt []byte) (int, bool) {
 	start := int(o.ChecksumStart)
-	if o.SegmentSize < minSegmentSize || start+tcpLen > len(pkt) {
+	if o.GSOType == GSOUDP {
+		return start + udpLen, o.SegmentSize > 0 && start+udpLen <= len(pkt)
+	}
+	if !o.segmentedTCP() || o.SegmentSize < minSegmentSize || start+tcpLen > len(pkt) {
 		return 0, false
 	}
 	end := start + int(pkt[start+tcpDataOffset]>>4)*4

@@ -55,7 +55,7 @@ func TestValidateRefuses(t *testing.T) {
 	for name, spoil := range map[string]func(*Offload){
 		"unknown flag":             func(o *Offload) { o.Flags |= 4 },
 		"UDP fragmentation":        func(o *Offload) { o.GSOType = 3 },
-		"UDP segmentation":         func(o *Offload) { o.GSOType = 5 },
+		"UDP segmentation of TCP":  func(o *Offload) { o.GSOType = 5 },
 		"ECN alone":                func(o *Offload) { o.GSOType = GSOECN },
 		"the other family":         func(o *Offload) { o.GSOType = GSOTCP6 },
 		"TSO with a full checksum": func(o *Offload) { o.Flags = 0 },
@@ -84,6 +84,31 @@ func TestValidateRefuses(t *testing.T) {
 		if got, ok := good.Validate(pkt); ok {
 			t.Errorf("%s: accepted as %+v", name, got)
 		}
+	}
+}
+
+func TestValidateUDPSegmentation(t *testing.T) {
+	good, pkt := offloadedUDP(source4, dest4, make([]byte, 10*MaxUDPSegments), 10)
+	want := good
+	want.HeaderLen = 28
+	if got, ok := good.Validate(pkt); !ok || got != want {
+		t.Errorf("got %+v, %v", got, ok)
+	}
+	for name, spoil := range map[string]func(*Offload){
+		"too many datagrams": func(o *Offload) { o.SegmentSize = 9 },
+		"no segment size":    func(o *Offload) { o.SegmentSize = 0 },
+		"a full checksum":    func(o *Offload) { o.Flags = 0 },
+		"TCP's offset":       func(o *Offload) { o.ChecksumOffset = 16 },
+		"TCP's ECN flag":     func(o *Offload) { o.GSOType |= GSOECN },
+	} {
+		o := good
+		spoil(&o)
+		if got, ok := o.Validate(pkt); ok {
+			t.Errorf("%s: accepted as %+v", name, got)
+		}
+	}
+	if got, ok := good.Validate(with(pkt, 24, 0, 18)); ok {
+		t.Errorf("a wrong UDP length was accepted as %+v", got)
 	}
 }
 
@@ -116,9 +141,11 @@ func FuzzOffload(f *testing.F) {
 	}
 	add(offloaded(source4, dest4, 50, 16))
 	add(offloaded(source6, dest6, 50, 16))
+	add(offloadedUDP(source4, dest4, make([]byte, 50), 16))
+	add(offloadedUDP(source6, dest6, make([]byte, 50), 16))
 	f.Fuzz(func(t *testing.T, header, pkt []byte) {
 		o := ParseOffload(header)
-		wireLen, segments := o.WireLen(pkt), segmentCount(o, pkt)
+		wireLen, segments := o.WireLen(pkt), o.Segments(pkt)
 		finished := FinishChecksum(o, slices.Clone(pkt))
 		var s Splitter
 		started := s.Segment(o, pkt)
@@ -141,17 +168,4 @@ func FuzzOffload(f *testing.F) {
 			t.Fatalf("%+v is valid but unusable", safe)
 		}
 	})
-}
-
-// segmentCount returns the number of IP packets that pkt becomes.
-func segmentCount(o Offload, pkt []byte) int {
-	if !o.Segmented() {
-		return 1
-	}
-	headers, ok := o.tcpHeaderEnd(pkt)
-	if !ok {
-		return 1
-	}
-	size := int(o.SegmentSize)
-	return max(1, (len(pkt)-headers+size-1)/size)
 }

@@ -18,6 +18,7 @@ const (
 	protoICMP        = 1
 	protoIGMP        = 2
 	protoTCP         = 6
+	protoUDP         = 17
 	protoRouting     = 43
 	protoFragment    = 44
 	protoICMPv6      = 58

@@ -84,7 +84,7 @@ func TestNothingAllocates(t *testing.T) {
 		o.Put(dst)
 		safe, valid := ParseOffload(dst).Validate(pkt)
 		h, _ := Parse(pkt)
-		if !valid || segmentCount(safe, pkt) != 7 || safe.WireLen(pkt) != 1500 || IsMembershipReport(h, pkt) || IsNeighbourDiscovery(h, pkt) {
+		if !valid || safe.Segments(pkt) != 7 || safe.WireLen(pkt) != 1500 || IsMembershipReport(h, pkt) || IsNeighbourDiscovery(h, pkt) {
 			t.Fatal("the packet was misread")
 		}
 		s.Segment(o, pkt)

@@ -8,8 +8,8 @@ type cut uint8
 const (
 	cutDone cut = iota
 	cutWhole
-	cutTCP4
-	cutTCP6
+	cutTCP
+	cutUDP
 	cutIPv4
 	cutIPv6
 )
@@ -24,7 +24,7 @@ type Splitter struct {
 	size    int    // how much of it each takes
 	done    int    // how much of it has gone
 
-	transport int // segments: the offset of the TCP header
+	transport int // segments: the offset of the TCP or UDP header
 
 	// Fragments. The packet may itself be one.
 	offset int  // of data in the original packet
@@ -36,7 +36,7 @@ type Splitter struct {
 	id       uint32
 }
 
-// Segment starts cutting an offloaded TCP packet into segments with complete checksums.
+// Segment starts cutting an offloaded packet into TCP segments or UDP datagrams with complete checksums.
 // It fails unless o is Segmented and fits pkt.
 func (s *Splitter) Segment(o Offload, pkt []byte) bool {
 	*s = Splitter{}
@@ -48,9 +48,9 @@ func (s *Splitter) Segment(o Offload, pkt []byte) bool {
 	if !ok {
 		return false
 	}
-	*s = Splitter{cut: cutTCP4, headers: pkt[:n], data: pkt[n:], size: int(o.SegmentSize), transport: l.transport}
-	if l.ipv6 {
-		s.cut = cutTCP6
+	*s = Splitter{cut: cutTCP, headers: pkt[:n], data: pkt[n:], size: int(o.SegmentSize), transport: l.transport}
+	if o.GSOType == GSOUDP {
+		s.cut = cutUDP
 	}
 	return true
 }
@@ -132,13 +132,12 @@ func (s *Splitter) Next(dst []byte) int {
 	copy(piece, s.headers)
 	copy(piece[s.overhead():], data)
 	switch s.cut {
-	case cutTCP4:
-		be.PutUint16(piece[ipv4ID:], be.Uint16(piece[ipv4ID:])+uint16(s.done/s.size))
-		sealIPv4(piece, s.transport)
-		s.finishSegment(piece[s.transport:], last)
-	case cutTCP6:
-		sealIPv6(piece)
-		s.finishSegment(piece[s.transport:], last)
+	case cutTCP:
+		s.sealSegment(piece)
+		s.finishTCP(piece[s.transport:], last)
+	case cutUDP:
+		s.sealSegment(piece)
+		s.finishUDP(piece[s.transport:])
 	case cutIPv4:
 		s.finishIPv4(piece, last)
 	case cutIPv6:
@@ -152,7 +151,16 @@ func (s *Splitter) Next(dst []byte) int {
 	return n
 }
 
-func (s *Splitter) finishSegment(tcp []byte, last bool) {
+func (s *Splitter) sealSegment(piece []byte) {
+	if piece[0]>>4 == 6 {
+		sealIPv6(piece)
+		return
+	}
+	be.PutUint16(piece[ipv4ID:], be.Uint16(piece[ipv4ID:])+uint16(s.done/s.size))
+	sealIPv4(piece, s.transport)
+}
+
+func (s *Splitter) finishTCP(tcp []byte, last bool) {
 	be.PutUint32(tcp[tcpSequence:], be.Uint32(tcp[tcpSequence:])+uint32(s.done))
 	if s.done > 0 {
 		tcp[tcpFlags] &^= tcpCWR
@@ -160,10 +168,19 @@ func (s *Splitter) finishSegment(tcp []byte, last bool) {
 	if !last {
 		tcp[tcpFlags] &^= tcpFIN | tcpPSH
 	}
-	// The checksum field holds the whole packet's pseudo-header sum. Exchanging the length
-	// in it stays right under a routing header, which hides the final destination.
+	be.PutUint16(tcp[tcpChecksum:], s.segmentChecksum(tcp))
+}
+
+func (s *Splitter) finishUDP(udp []byte) {
+	be.PutUint16(udp[udpLength:], uint16(len(udp)))
+	be.PutUint16(udp[udpChecksum:], nonZero(s.segmentChecksum(udp)))
+}
+
+// segmentChecksum sums a segment whose checksum field holds the whole packet's pseudo-header sum.
+// Exchanging the length in that stays right under a routing header, which hides the final destination.
+func (s *Splitter) segmentChecksum(segment []byte) uint16 {
 	whole := uint16(len(s.headers) - s.transport + len(s.data))
-	be.PutUint16(tcp[tcpChecksum:], Checksum(tcp, uint32(^whole)+uint32(len(tcp))))
+	return Checksum(segment, uint32(^whole)+uint32(len(segment)))
 }
 
 func (s *Splitter) finishIPv4(piece []byte, last bool) {

@@ -38,7 +38,7 @@ func TestSegmentsEqualPacketsBuiltOneByOne(t *testing.T) {
 			t.Fatalf("case %d was refused", i)
 		}
 		pieces := drain(&s, o.WireLen(pkt))
-		if len(pieces) != max(1, (length+size-1)/size) || len(pieces) != segmentCount(o, pkt) || len(pieces[0]) != o.WireLen(pkt) {
+		if len(pieces) != max(1, (length+size-1)/size) || len(pieces) != o.Segments(pkt) || len(pieces[0]) != o.WireLen(pkt) {
 			t.Fatalf("case %d: %d bytes in segments of %d made %d", i, length, size, len(pieces))
 		}
 		for n, got := range pieces {
@@ -63,6 +63,39 @@ func TestSegmentsEqualPacketsBuiltOneByOne(t *testing.T) {
 		}
 		if !bytes.Equal(pkt, before) {
 			t.Fatalf("case %d: the original changed", i)
+		}
+	}
+}
+
+func TestDatagramsEqualPacketsBuiltOneByOne(t *testing.T) {
+	r := seeded()
+	var s Splitter
+	for i := range 100 {
+		src, dst := source4, dest4
+		if i%2 == 1 {
+			src, dst = source6, dest6
+		}
+		size := 1 + r.IntN(1+i*i/8)
+		payload := randomBytes(r, 1+r.IntN(40*size))
+		o, pkt := offloadedUDP(src, dst, payload, size)
+		if !s.Segment(o, pkt) {
+			t.Fatalf("case %d was refused", i)
+		}
+		pieces, parts := drain(&s, o.WireLen(pkt)), slices.Collect(slices.Chunk(payload, size))
+		if len(pieces) != len(parts) || o.Segments(pkt) != len(parts) {
+			t.Fatalf("case %d: %d datagrams, want %d", i, len(pieces), len(parts))
+		}
+		for n, got := range pieces {
+			alone, want := offloadedUDP(src, dst, parts[n], size)
+			FinishChecksum(alone, want)
+			if src.Is4() {
+				be.PutUint16(want[4:], be.Uint16(pkt[4:])+uint16(n))
+				copy(want[10:12], got[10:])
+			}
+			checkIP(t, got)
+			if !bytes.Equal(got, want) {
+				t.Fatalf("case %d, datagram %d:\n got % x\nwant % x", i, n, got, want)
+			}
 		}
 	}
 }

@@ -12,9 +12,10 @@ type Features uint8
 
 // The extensions. One is used on a connection only if both ends offered it.
 const (
-	FeatureProbe   Features = 1 << iota // liveness probes and echoes
-	FeatureOffload                      // unfinished checksums and whole TSO packets
-	FeatureBatch                        // several packets in one message
+	FeatureProbe      Features = 1 << iota // liveness probes and echoes
+	FeatureOffload                         // unfinished checksums and whole TSO packets
+	FeatureBatch                           // several packets in one message
+	FeatureUDPOffload                      // with FeatureOffload: whole packets of up to 64 UDP datagrams
 )
 
 // Has reports whether f holds any of want.
