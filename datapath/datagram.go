@@ -55,7 +55,8 @@ func (d *datagrams) open(recvCQ hca.CQ) (err error) {
 		return err
 	}
 	d.qp, err = cfg.Device.CreateQP(hca.QPConfig{
-		Type: verbs.UD, SendCQ: d.cq, RecvCQ: recvCQ, Capacity: verbs.QPCapacity{SendDepth: depth, RecvDepth: depth},
+		Type: verbs.UD, SendCQ: d.cq, RecvCQ: recvCQ,
+		Capacity: verbs.QPCapacity{SendDepth: depth, RecvDepth: max(d.path.plan.datagramReceives, 1)},
 	})
 	return err
 }
@@ -72,7 +73,7 @@ func (p *Path) StartDatagrams(qkey verbs.QKey) error {
 		}
 	}
 	var recvs []verbs.Recv
-	for i := range slot(p.plan.datagrams) {
+	for i := range slot(p.plan.datagramReceives) {
 		recvs = append(recvs, d.receiveRequest(i))
 	}
 	_, err := d.qp.PostRecv(recvs)
@@ -180,7 +181,7 @@ func (d *datagrams) queue(to *Destination, typ wire.EtherType, payload []byte) b
 		drops[stats.DropQueueFull].Add(1)
 	default:
 		ring := d.path.plan.datagrams
-		buf := d.buffer(ring + int(d.queued%uint64(ring)))
+		buf := d.buffer(d.path.plan.datagramReceives + int(d.queued%uint64(ring)))
 		wire.PutHeader(buf, typ)
 		n := wire.HeaderLen + copy(buf[wire.HeaderLen:], payload)
 		d.queued++

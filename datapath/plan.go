@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"fmt"
 
 	"ipoibd/verbs"
@@ -12,8 +13,14 @@ const (
 	// slotSize holds the largest IP packet behind our headers, rounded up to cache lines.
 	slotSize = 65536 + 256
 
-	// A worker's pools of send and of receive slots each stay between these.
-	minPoolSlots, maxPoolSlots = 4, 192
+	// minPoolSlots is the least of a worker's pools, whatever the budget.
+	minPoolSlots = 4
+	// maxPoolSlots is a worker's send slots, and the least that its rings grow out of. Both pools
+	// are stacks, so the slots that are not needed cost no cache.
+	maxPoolSlots = 192
+	// defaultSRQDepth lasts 0.7 ms at 100 Gb/s. An SRQ cycles through all its slots, and messages
+	// wait in them unseen by their senders, so it is no deeper.
+	defaultSRQDepth = 128
 
 	// ringFloor is the slots that each inbound connection owns in ring mode, whatever the others do.
 	ringFloor = 2
@@ -23,11 +30,12 @@ const (
 	defaultRings = 1024
 
 	// datagramSize takes any datagram that a fabric can deliver, so that none is an error.
-	datagramSize               = verbs.GRHLen + 4096
-	minDatagrams, maxDatagrams = 32, 512 // in each direction
-
-	// defaultPoolBytes is the budget for everything but the rings' floors.
-	defaultPoolBytes = 120 * mib
+	datagramSize = verbs.GRHLen + 4096
+	minDatagrams = 32 // in each direction
+	// maxDatagrams bounds the buffers for sending, which the wire empties at its own pace.
+	maxDatagrams = 512
+	// maxDatagramReceives last 0.7 ms at 100 Gb/s. A datagram that finds none is lost.
+	maxDatagramReceives = 2048
 
 	// What an adapter's provider locks on its own: the queues of a connection in each
 	// direction with their completion entries, and those of a worker. SoftRoCE locks none.
@@ -47,7 +55,9 @@ type Budget struct {
 //
 //	Bytes = workers × (SendSlots + ReceiveSlots) × slotSize
 //	      + InboundLimit × ringFloor × slotSize       (with rings)
-//	      + 2 × datagrams × datagramSize
+//	      + (datagrams + datagramReceives) × datagramSize
+//
+// Each worker has the same pools however many there are, unless a limit forbids it.
 type Plan struct {
 	SRQ                         bool
 	Bytes                       int
@@ -56,9 +66,10 @@ type Plan struct {
 	// Squeezed says that the lock limit made the plan smaller than it was asked to be.
 	Squeezed bool
 
-	workers   int
-	ringDepth int
-	datagrams int
+	workers          int
+	ringDepth        int
+	datagrams        int // buffers for sending them
+	datagramReceives int
 }
 
 type demand struct {
@@ -69,7 +80,7 @@ type demand struct {
 func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	least := Plan{SRQ: d.srq, workers: d.workers, SendSlots: minPoolSlots, ReceiveSlots: minPoolSlots, InboundLimit: d.workers}
 	if d.datagrams {
-		least.datagrams = minDatagrams
+		least.datagrams, least.datagramReceives = minDatagrams, minDatagrams
 	}
 	if b.Memory != 0 && b.Memory < least.size() {
 		return Plan{}, fmt.Errorf("--workers %d needs %d bytes of buffers, and --memory allows %d: raise it, or lower --workers",
@@ -79,7 +90,7 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	// Every request that can be outstanding needs room in a completion queue, and each
 	// direction leaves the other half of the device's queue pairs.
 	connections := min(b.MaxConnections, (dev.MaxQP-d.workers-1)/2,
-		(dev.MaxCQE-maxDatagrams-cqSlack)/(2*(ringFloor+1)))
+		(dev.MaxCQE-mostDatagramReceives(dev)-maxPoolSlots-cqSlack)/(2*(ringFloor+1)))
 	plan := fitPlan(b, dev, d, b.Memory, connections)
 	if b.LockLimit == 0 {
 		return plan, nil
@@ -104,49 +115,63 @@ func makePlan(b Budget, dev verbs.DeviceAttr, d demand) (Plan, error) {
 	return plan, nil
 }
 
-// fitPlan shares out memory bytes, which hold at least the smallest plan, or the default if zero.
-func fitPlan(b Budget, dev verbs.DeviceAttr, d demand, memory, connections int) Plan {
-	p := Plan{
-		SRQ: d.srq, workers: d.workers, InboundLimit: connections, OutboundLimit: connections,
-		SendSlots: minPoolSlots, ReceiveSlots: minPoolSlots,
-	}
-	pools := memory
-	switch {
-	case memory == 0:
-		pools = defaultPoolBytes
-	case !d.srq:
-		// The floors may take two thirds: the rest keeps the busy rings fast.
-		pools = memory - max(min(connections*ringFloor*slotSize, memory*2/3), d.workers*ringFloor*slotSize)
-	}
-	poolBytes := func(slots int) int { return d.workers * slots * slotSize }
-	if d.datagrams {
-		spare := pools - poolBytes(2*minPoolSlots)
-		p.datagrams = min(max(spare/4/(2*datagramSize), minDatagrams), maxDatagrams)
-	}
-	slots := max((pools-2*p.datagrams*datagramSize)/poolBytes(1), 2*minPoolSlots)
-	p.SendSlots = min(slots/2, maxPoolSlots)
-	p.ReceiveSlots = p.SendSlots
-	p.ringDepth = min(defaultRingDepth, dev.MaxQPWR)
+func mostDatagramReceives(dev verbs.DeviceAttr) int {
+	return max(min(maxDatagramReceives, dev.MaxQPWR, dev.MaxCQE/8), minDatagrams)
+}
 
-	if d.srq {
-		if b.ReceiveBuffers != 0 {
-			p.ReceiveSlots = min(b.ReceiveBuffers, slots-minPoolSlots)
-			p.SendSlots = min(slots-p.ReceiveSlots, maxPoolSlots)
-		}
-		p.ReceiveSlots = min(p.ReceiveSlots, dev.MaxSRQWR, dev.MaxCQE-connections-p.datagrams-cqSlack)
-	} else {
-		if b.ReceiveBuffers != 0 {
-			p.ringDepth = min(max(b.ReceiveBuffers, ringFloor), dev.MaxQPWR)
-		}
+// fitPlan returns the full plan, cut down to memory bytes unless that is zero. They hold at least
+// the smallest plan.
+func fitPlan(b Budget, dev verbs.DeviceAttr, d demand, memory, connections int) Plan {
+	p := fullPlan(b, dev, d, connections)
+	switch {
+	case memory == 0 && !d.srq:
+		p.InboundLimit = min(connections, defaultRings)
+	case memory == 0:
+	case d.srq:
+		p.shrinkPools(memory)
+	default:
+		// The floors may take two thirds: the rest keeps the busy rings fast.
+		const floor = ringFloor * slotSize
+		p.shrinkPools(memory - max(min(connections*floor, memory*2/3), d.workers*floor))
 		p.InboundLimit = 0
-		rings := defaultRings
-		if memory != 0 {
-			rings = (memory - p.size()) / (ringFloor * slotSize)
-		}
-		p.InboundLimit = min(connections, rings)
+		p.InboundLimit = min(connections, (memory-p.size())/floor)
 	}
 	p.Bytes = p.size()
 	return p
+}
+
+// fullPlan is what the device allows where memory is no object.
+func fullPlan(b Budget, dev verbs.DeviceAttr, d demand, connections int) Plan {
+	p := Plan{
+		SRQ: d.srq, workers: d.workers, InboundLimit: connections, OutboundLimit: connections,
+		SendSlots: maxPoolSlots,
+	}
+	if d.datagrams {
+		p.datagrams, p.datagramReceives = maxDatagrams, mostDatagramReceives(dev)
+	}
+	completions := dev.MaxCQE - connections - p.floorSlots() - p.datagramReceives - cqSlack
+	if d.srq {
+		p.ReceiveSlots = min(cmp.Or(b.ReceiveBuffers, defaultSRQDepth), dev.MaxSRQWR, completions)
+	} else {
+		p.ringDepth = min(max(cmp.Or(b.ReceiveBuffers, defaultRingDepth), ringFloor), dev.MaxQPWR)
+		// One ring may take two thirds of the pool.
+		p.ReceiveSlots = min(max(maxPoolSlots, p.ringDepth*3/2), completions)
+	}
+	return p
+}
+
+// shrinkPools fits the workers' pools and the datagram buffers into so many bytes. Datagrams get up
+// to a third, and receiving never takes sending's half of the rest.
+func (p *Plan) shrinkPools(bytes int) {
+	poolBytes := func(slots int) int { return p.workers * slots * slotSize }
+	if p.datagrams > 0 {
+		spare := max((bytes-poolBytes(2*minPoolSlots))/3, bytes-poolBytes(p.SendSlots+p.ReceiveSlots)) / datagramSize
+		p.datagrams = min(max(spare/3, minDatagrams), p.datagrams)
+		p.datagramReceives = min(max(spare-p.datagrams, minDatagrams), p.datagramReceives)
+	}
+	slots := max((bytes-p.datagramBytes())/poolBytes(1), 2*minPoolSlots)
+	p.SendSlots = min(p.SendSlots, max(slots/2, slots-p.ReceiveSlots))
+	p.ReceiveSlots = min(p.ReceiveSlots, slots-p.SendSlots)
 }
 
 // ReceiveTotal returns the number of slots that connections receive into.
@@ -163,8 +188,10 @@ func (p Plan) floorSlots() int {
 }
 
 func (p Plan) size() int {
-	return (p.SendTotal()+p.ReceiveTotal())*slotSize + 2*p.datagrams*datagramSize
+	return (p.SendTotal()+p.ReceiveTotal())*slotSize + p.datagramBytes()
 }
+
+func (p Plan) datagramBytes() int { return (p.datagrams + p.datagramReceives) * datagramSize }
 
 // cqSlack is room for drain markers of the drain queue pair and the like.
 const cqSlack = 2 * maxPoolSlots
@@ -172,10 +199,11 @@ const cqSlack = 2 * maxPoolSlots
 // recvCQSize counts every buffer twice, since one may be posted again while a completion from
 // a discarded queue pair still waits, and one marker for each inbound connection.
 func (p Plan) recvCQSize() int {
-	return 2*(p.ReceiveSlots+p.floorSlots()+p.InboundLimit) + p.datagrams + cqSlack
+	return 2*(p.ReceiveSlots+p.floorSlots()+p.InboundLimit) + p.datagramReceives + cqSlack
 }
 
-// The arena holds each worker's send and receive pools, then the floors, then the datagrams.
+// The arena holds each worker's send and receive pools, then the floors, then the datagrams'
+// receive buffers and their send buffers.
 
 func (p Plan) firstSendSlot(worker int) slot { return slot(worker * (p.SendSlots + p.ReceiveSlots)) }
 

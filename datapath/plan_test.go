@@ -16,13 +16,34 @@ var (
 
 func TestDefaultPlans(t *testing.T) {
 	for _, dev := range []verbs.DeviceAttr{softRoCE, bigCard} {
-		for workers := 1; workers <= 64; workers++ {
-			for _, srq := range []bool{true, false} {
+		for _, srq := range []bool{true, false} {
+			var alone Plan
+			for workers := 1; workers <= 64; workers++ {
 				p, err := makePlan(Budget{MaxConnections: 4096}, dev, demand{workers: workers, srq: srq, datagrams: true})
-				if err != nil || srq && p.Bytes > 128*mib || p.Bytes > 256*mib || min(p.InboundLimit, p.OutboundLimit) < 1024 {
+				if workers == 1 {
+					alone = p
+				}
+				if err != nil || p.Bytes-p.floorSlots()*slotSize > workers*35*mib || srq && p.Bytes > workers*31*mib ||
+					p.SendSlots != alone.SendSlots || p.ReceiveSlots != alone.ReceiveSlots ||
+					p.datagramReceives != maxDatagramReceives || min(p.InboundLimit, p.OutboundLimit) < 1024 {
 					t.Errorf("%d workers: %+v, %v", workers, p, err)
 				}
 			}
+		}
+	}
+}
+
+func TestReceiveBuffersNeverStarveSending(t *testing.T) {
+	for _, c := range []struct{ memory, asked, send, receive int }{
+		{0, 227, maxPoolSlots, 227},
+		{0, 8192, maxPoolSlots, 8192},
+		{8 * 1000 * slotSize, 8192, maxPoolSlots, 1000 - maxPoolSlots},
+		{8 * 100 * slotSize, 8192, 50, 50},
+		{8 * 100 * slotSize, 10, 90, 10},
+	} {
+		p, err := makePlan(Budget{Memory: c.memory, ReceiveBuffers: c.asked, MaxConnections: 4096}, bigCard, demand{workers: 8, srq: true})
+		if err != nil || p.SendSlots != c.send || p.ReceiveSlots != c.receive {
+			t.Errorf("%+v: %+v, %v", c, p, err)
 		}
 	}
 }
@@ -43,16 +64,17 @@ func TestEveryPlanFitsItsLimits(t *testing.T) {
 			}
 			continue
 		}
-		outstanding := p.ReceiveSlots + p.floorSlots() + p.InboundLimit + p.datagrams + drainQPDepth
+		outstanding := p.ReceiveSlots + p.floorSlots() + p.InboundLimit + p.datagramReceives + drainQPDepth
 		for claim, holds := range map[string]bool{
 			"its size is its sum":       p.Bytes == p.size(),
 			"it fits --memory":          p.Bytes <= orAny(b.Memory),
 			"it fits the lock limit":    p.Bytes <= orAny(b.LockLimit),
 			"it can send and receive":   p.SendSlots >= minPoolSlots && p.ReceiveSlots > 0 && d.datagrams == (p.datagrams > 0),
+			"sending has its half":      p.SendSlots >= min(p.ReceiveSlots-1, maxPoolSlots),
 			"each worker can connect":   min(p.InboundLimit, p.OutboundLimit) >= min(d.workers, b.MaxConnections),
 			"--max-connections holds":   max(p.InboundLimit, p.OutboundLimit) <= b.MaxConnections,
 			"its queue pairs exist":     p.InboundLimit+p.OutboundLimit+d.workers+1 <= dev.MaxQP,
-			"its queues exist":          p.ringDepth <= dev.MaxQPWR && p.ReceiveSlots <= dev.MaxSRQWR,
+			"its queues exist":          p.ringDepth <= dev.MaxQPWR && p.datagramReceives <= dev.MaxQPWR && (!d.srq || p.ReceiveSlots <= dev.MaxSRQWR),
 			"no CQ can overrun":         outstanding <= min(p.recvCQSize(), dev.MaxCQE) && p.SendSlots+cqSlack <= dev.MaxCQE,
 			"a wr_id names every index": p.InboundLimit+p.OutboundLimit <= 1<<16,
 			"a wr_id names every slot":  p.SendTotal()+p.ReceiveTotal() <= 1<<20,
