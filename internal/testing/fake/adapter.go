@@ -41,7 +41,9 @@ type Adapter struct {
 	wake       func()
 	onCMEvent  func()
 	onMessage  func([]byte)
+	onDatagram func([]byte)
 	flushDelay time.Duration
+	line       line
 
 	devices []*Device
 	qps     []*QP // by QPN - firstQPN; the lowest free number is the next, as soon as it is free
@@ -113,11 +115,18 @@ func (a *Adapter) OnWake(wake func()) {
 	a.wake = wake
 }
 
-// OnMessage has observe lent each message that arrives over a connection, as its completion
-// is added. It must not call the fabric.
+// OnMessage has observe lent each message or datagram that arrives, as its completion is added.
+// It must not call the fabric.
 func (a *Adapter) OnMessage(observe func(message []byte)) {
 	defer a.fabric.lock().Unlock()
 	a.onMessage = observe
+}
+
+// OnDatagramPosted has observe lent each datagram that the adapter is given to send.
+// It must not call the fabric.
+func (a *Adapter) OnDatagramPosted(observe func(datagram []byte)) {
+	defer a.fabric.lock().Unlock()
+	a.onDatagram = observe
 }
 
 // SetFlushDelay makes each flush take up to d longer, as on an overloaded SoftRoCE host.

@@ -6,6 +6,8 @@
 // the same for the same seed. One from NewImmediate has no time: a message is copied within
 // the call that posts it, without allocating, and any goroutine may call.
 //
+// Messages and calls take no time unless a Wire has a Rate and the fabric has Costs.
+//
 // Package contract holds the fake to the behaviour of real verbs and librdmacm.
 package fake
 
@@ -25,6 +27,7 @@ const maxViolations = 16
 
 // Wire is what the network does to packets. An immediate fabric ignores it.
 type Wire struct {
+	Rate      Rate          // of each adapter's link, each way; zero: messages take no time
 	Delay     time.Duration // one way
 	Jitter    time.Duration // up to this much more, which reorders management datagrams
 	Loss      float64       // of each packet or acknowledgement
@@ -42,6 +45,9 @@ type Fabric struct {
 	timers     timerHeap
 	timerCount uint64
 	wire       Wire
+	costs      Costs
+	metering   bool
+	spent      time.Duration // by the turn that is being metered
 	adapters   []*Adapter
 	byGID      map[verbs.GID]*Adapter
 	byLID      map[verbs.LID]*Adapter
@@ -143,7 +149,7 @@ func (f *Fabric) lock() *sync.Mutex {
 
 func (f *Fabric) schedule(d time.Duration, do func()) {
 	f.timerCount++
-	heap.Push(&f.timers, timer{at: f.now.UnixNano() + int64(max(d, 0)), order: f.timerCount, do: do})
+	heap.Push(&f.timers, timer{at: f.now.UnixNano() + int64(f.spent+max(d, 0)), order: f.timerCount, do: do})
 }
 
 // soon calls do after one trip over the wire, or now if the fabric has no time.

@@ -43,12 +43,15 @@ func newHost(f *fake.Fabric, kind verbs.QPType) *host {
 	return h
 }
 
+// rnrWait is what the RNR timer of a pair stands for.
+const rnrWait = 40 * time.Microsecond
+
 func newPair(f *fake.Fabric, kind verbs.QPType) (a, b *host) {
 	a, b = newHost(f, kind), newHost(f, kind)
 	for h, peer := range map[*host]*host{a: b, b: a} {
 		attr := verbs.QPAttr{
 			Port: 1, Path: peer.adapter.Vector(), PathMTU: verbs.MTU1024, DestQPN: peer.qp.QPN(),
-			AckTimeout: 10, RetryCount: 7, RNRRetry: 7,
+			AckTimeout: 10, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 4,
 		}
 		for attr.State = verbs.StateInit; attr.State <= verbs.StateRTS; attr.State++ {
 			must(0, h.qp.Modify(attr))

@@ -105,9 +105,12 @@ func (a *Adapter) Failed(call Call) int {
 	return a.faults.failed[call]
 }
 
-// inject counts a call and returns its failure, if one is due.
+// inject counts and charges a call, and returns its failure, if one is due.
 func (a *Adapter) inject(call Call) error {
 	a.faults.made[call]++
+	if call.isCommand() {
+		a.fabric.charge(a.fabric.costs.Command)
+	}
 	if !slices.Contains(a.faults.failAt[call], a.faults.made[call]) && !a.fabric.chance(a.faults.rate[call]) {
 		return nil
 	}

@@ -7,8 +7,7 @@ import (
 )
 
 const (
-	rnrForever = 7
-	psnMask    = 1<<24 - 1
+	psnMask = 1<<24 - 1
 	// longCopy is the size from which an immediate fabric copies without its lock, so
 	// that the receiver can work meanwhile.
 	longCopy = 4096
@@ -35,24 +34,20 @@ const (
 	tooLong
 )
 
-// rnrWait decodes an RNR timer: 0 is the longest, and from 2 on the wait doubles every two codes.
-func rnrWait(code uint8) time.Duration {
-	switch code &= 31; code {
-	case 0:
-		code = 32
-	case 1:
-		return 10 * time.Microsecond
-	}
-	return time.Duration(2+code%2) * 5 * time.Microsecond << (code / 2)
-}
-
 // after goes on with do when d has passed, unless the QP stops sending first.
 func (q *QP) after(d time.Duration, do func(*QP)) {
 	q.active = true
+	q.meanwhile(d, func(q *QP) {
+		q.active = false
+		do(q)
+	})
+}
+
+// meanwhile is after for something that does not hold up the sends.
+func (q *QP) meanwhile(d time.Duration, do func(*QP)) {
 	epoch := q.epoch
 	q.fabric.schedule(d, func() {
 		if q.epoch == epoch && !q.device.broken {
-			q.active = false
 			do(q)
 		}
 	})
@@ -75,26 +70,35 @@ func (q *QP) peer() *QP {
 	return p
 }
 
-// attempt is the arrival of a burst of messages. One answer covers them all.
+// attempt is the arrival of a burst of messages, which one answer covers. On a wire with a
+// rate they arrive one by one, and the next does not wait for the answer.
 func (q *QP) attempt() {
 	f, p := q.fabric, q.peer()
 	if p == nil {
 		q.timeOut()
 		return
 	}
-	result := arrived
-	for burst := 1 + f.rng.IntN(32); burst > 0 && result == arrived && q.delivered < q.sends.len; burst-- {
+	result, burst := arrived, 1
+	if f.wire.Rate == 0 {
+		burst += f.rng.IntN(32)
+	}
+	for ; burst > 0 && result == arrived && q.delivered < q.sends.len; burst-- {
 		result = q.deliver(p, f.chance(f.wire.Loss))
 	}
-	if !q.adapter.connected() || f.chance(f.wire.Loss) {
+	switch {
+	case !q.adapter.connected() || f.chance(f.wire.Loss):
 		q.timeOut()
-		return
+	case result == arrived && f.wire.Rate != 0:
+		count := q.retired + uint64(q.delivered)
+		q.meanwhile(f.delay(), func(q *QP) { q.acknowledgeFirst(count) })
+		q.transmit()
+	default:
+		wait := rnrWait(p.attr.MinRNRTimer)
+		q.after(f.delay(), func(q *QP) { q.answered(result, p, wait) })
 	}
-	wait := rnrWait(p.attr.MinRNRTimer)
-	q.after(f.delay(), func(q *QP) { q.answered(result, wait) })
 }
 
-func (q *QP) answered(result outcome, rnr time.Duration) {
+func (q *QP) answered(result outcome, by *QP, rnr time.Duration) {
 	q.acknowledge()
 	switch {
 	case result == arrived:
@@ -106,18 +110,15 @@ func (q *QP) answered(result outcome, rnr time.Duration) {
 	case q.attr.RNRRetry != rnrForever && q.rnrRetries == q.attr.RNRRetry:
 		q.abort(verbs.StatusRNRRetryExceeded)
 	default:
-		q.retries = 0
-		q.rnrRetries++
-		// A timer of microseconds would cost a simulation dear and show nothing more.
-		if q.attr.RNRRetry == rnrForever {
-			rnr = max(rnr, time.Millisecond<<min(q.rnrRetries/4, 4))
-		}
-		q.after(rnr, (*QP).attempt)
+		q.refused(by, rnr)
 	}
 }
 
-func (q *QP) acknowledge() {
-	for q.done < q.delivered {
+func (q *QP) acknowledge() { q.acknowledgeFirst(q.retired + uint64(q.delivered)) }
+
+// acknowledgeFirst completes what is left of the first count sends of the QP's life.
+func (q *QP) acknowledgeFirst(count uint64) {
+	for q.retired+uint64(q.done) < count {
 		q.complete(verbs.StatusSuccess)
 		q.retries, q.rnrRetries = 0, 0
 	}
@@ -134,7 +135,7 @@ func (q *QP) timeOut() {
 			return
 		}
 		q.retries++
-		q.attempt()
+		q.cross()
 	})
 }
 
@@ -182,7 +183,7 @@ func (q *QP) deliver(p *QP, lossy bool) outcome {
 		p.device.raise(verbs.Event{Type: verbs.EventCommEstablished, QPN: p.qpn})
 	}
 	p.heard = true
-	if !p.take() {
+	if !p.holding && !p.receives.offers(q.fabric.now) || !p.take() {
 		return notReady
 	}
 	if long && q.adapter.cutNext {

@@ -1,6 +1,8 @@
 package fake
 
 import (
+	"time"
+
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/rdma/hca"
@@ -10,10 +12,11 @@ import (
 // buffer is a receive request. It is the adapter's from its posting until its completion
 // is polled, or nothing is left that could write to it.
 type buffer struct {
-	id     verbs.WRID
-	bytes  []byte
-	memory *Memory
-	queue  *receiveQueue
+	id       verbs.WRID
+	bytes    []byte
+	memory   *Memory
+	queue    *receiveQueue
+	postedAt time.Time
 }
 
 func (b *buffer) release() {
@@ -27,7 +30,7 @@ type receiveQueue struct {
 	depth   int
 	filled  int
 	posted  ring[buffer]
-	waiting ring[*QP] // senders that found it empty, in an immediate fabric
+	waiting ring[*QP] // senders that found it empty
 }
 
 func (r *receiveQueue) init(f *Fabric, depth int) {
@@ -56,17 +59,20 @@ func (r *receiveQueue) post(d *Device, call Call, recvs []verbs.Recv) (int, erro
 			}
 			m.claim(recv.Buf)
 		}
-		r.posted.push(buffer{id: recv.ID, bytes: recv.Buf, memory: m, queue: r})
+		r.posted.push(buffer{id: recv.ID, bytes: recv.Buf, memory: m, queue: r, postedAt: d.fabric.callerTime()})
 	}
 	return len(recvs), nil
+}
+
+// offers reports whether there is a buffer, which its poster has had the time to post.
+func (r *receiveQueue) offers(now time.Time) bool {
+	return r.posted.len > 0 && !r.posted.at(0).postedAt.After(now)
 }
 
 // resume lets each waiting sender try again.
 func (r *receiveQueue) resume() {
 	for n := r.waiting.len; n > 0 && r.waiting.len > 0; n-- {
-		sender := r.waiting.pop()
-		sender.waiting = false
-		sender.transmit()
+		r.waiting.pop().rouse()
 	}
 }
 

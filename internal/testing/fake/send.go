@@ -2,6 +2,7 @@ package fake
 
 import (
 	"hash/crc32"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +23,7 @@ type sender struct {
 	epoch               uint64 // timers of an earlier one are void
 	retries, rnrRetries uint8
 	refusal             verbs.Status // of a message that was too long
+	doze                doze
 
 	waiting, copying bool // in an immediate fabric
 }
@@ -34,6 +36,7 @@ type send struct {
 	sum      uint32  // of bytes as they were posted
 	inline   []byte  // the slot's own storage
 	to       destination
+	postedAt time.Time
 }
 
 // destination is where a datagram goes.
@@ -91,7 +94,7 @@ func (q *QP) enqueue(request *verbs.Send, to destination) unix.Errno {
 	if q.sends.len == q.capacity.SendDepth {
 		return unix.ENOMEM
 	}
-	s := send{id: request.ID, bytes: request.Buf, signaled: request.Signaled, to: to}
+	s := send{id: request.ID, bytes: request.Buf, signaled: request.Signaled, to: to, postedAt: q.fabric.callerTime()}
 	switch {
 	case request.Inline && len(s.bytes) > q.capacity.InlineBytes:
 		return unix.EINVAL
@@ -116,6 +119,9 @@ func (q *QP) enqueue(request *verbs.Send, to destination) unix.Errno {
 	}
 	if to.ah != nil {
 		to.ah.users++
+		if observe := q.adapter.onDatagram; observe != nil {
+			observe(s.bytes)
+		}
 	}
 	*slot = s
 	return 0
@@ -132,11 +138,9 @@ func (q *QP) read(s *send) []byte {
 // transmit starts on the sends that are waiting, unless that is in hand.
 func (q *QP) transmit() {
 	switch {
-	case q.active || q.waiting || q.state != verbs.StateRTS || q.done == q.sends.len:
-	case !q.fabric.immediate && q.kind == verbs.UD:
-		q.after(q.fabric.delay(), (*QP).sendDatagrams)
+	case q.active || q.waiting || q.state != verbs.StateRTS || q.delivered == q.sends.len:
 	case !q.fabric.immediate:
-		q.after(q.fabric.delay(), (*QP).attempt)
+		q.launch()
 	case q.kind == verbs.UD:
 		q.sendDatagrams()
 	default:
@@ -146,7 +150,7 @@ func (q *QP) transmit() {
 
 func (q *QP) stopSending() {
 	q.epoch++
-	q.active, q.retries, q.rnrRetries = false, 0, 0
+	q.active, q.retries, q.rnrRetries, q.doze = false, 0, 0, doze{}
 }
 
 // complete ends the oldest unfinished send. A failure is reported even if it is unsignalled.

@@ -17,6 +17,8 @@ type Queue struct {
 	// OnWrite, if set, is lent each frame that the daemon writes, and returns the write's
 	// error. Otherwise the frames are kept for Received.
 	OnWrite func(frame []byte) error
+	// Fabric, if set, charges its Costs for each frame.
+	Fabric *Fabric
 
 	mu       sync.Mutex
 	outbound ring[[]byte]
@@ -62,6 +64,7 @@ func (q *Queue) Read(into []byte) (int, error) {
 	}
 	n := copy(into, q.outbound.pop())
 	q.bell.set(q.outbound.len > 0)
+	q.Fabric.chargePacket(n)
 	return n, nil
 }
 
@@ -70,6 +73,7 @@ func (q *Queue) Write(frame []byte) (int, error) {
 	if len(frame) <= VirtioHeaderLen || frame[VirtioHeaderLen]>>4 != 4 && frame[VirtioHeaderLen]>>4 != 6 {
 		return 0, unix.EINVAL
 	}
+	q.Fabric.chargePacket(len(frame))
 	if q.OnWrite != nil {
 		if err := q.OnWrite(frame); err != nil {
 			return 0, err

@@ -80,6 +80,10 @@ func (q *QP) sendDatagrams() {
 			return
 		}
 		q.complete(verbs.StatusSuccess)
+		if q.fabric.wire.Rate != 0 {
+			q.transmit()
+			return
+		}
 	}
 }
 
@@ -107,7 +111,7 @@ func (q *QP) receiveDatagram(from *QP, to destination, message []byte) {
 	}
 	size, v := verbs.GRHLen+len(message), &to.ah.vector
 	for range q.fabric.copies() {
-		if q.receives.posted.len == 0 || len(q.receives.posted.at(0).bytes) < size {
+		if !q.receives.offers(q.fabric.now) || len(q.receives.posted.at(0).bytes) < size {
 			return
 		}
 		q.take()
@@ -116,6 +120,9 @@ func (q *QP) receiveDatagram(from *QP, to destination, message []byte) {
 		}
 		copy(q.held.bytes[verbs.GRHLen:], message)
 		q.received(verbs.Completion{Len: uint32(size), HasGRH: v.Global, SourceLID: from.adapter.port.LID, SourceQPN: from.qpn})
+		if observe := q.adapter.onMessage; observe != nil {
+			observe(message)
+		}
 	}
 }
 
