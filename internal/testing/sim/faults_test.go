@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/testing/fake"
 )
 
@@ -22,6 +23,7 @@ var faults = []fault{
 		})
 		return m.cleanWire
 	}},
+	{"congestion", true, (*machine).congest},
 	{"a cut cable", true, func(m *machine) func() {
 		m.adapter.SetCable(false)
 		return func() { m.adapter.SetCable(true) }
@@ -184,6 +186,27 @@ func (m *machine) sendLong() {
 	m.send(f, f.mtu(), 1)
 }
 
+// congestionLength is a few of CoDel's intervals.
+const congestionLength = 400 * time.Millisecond
+
+// congest slows the wire, and for a while offers it twice what it takes: one flow that can be
+// marked, and one that cannot.
+func (m *machine) congest() (relieve func()) {
+	const size, meanGap = 1000, 4 * time.Millisecond
+	m.fabric.SetWire(fake.Wire{Rate: 2 * fake.Megabit, Delay: 50 * time.Microsecond})
+	f := m.flowFrom(m)
+	stop := m.every(2*meanGap, func() {
+		for _, f.ecn = range [...]ecn{notECT, ect0} {
+			m.send(f, size, 1)
+		}
+	})
+	m.fabric.After(congestionLength, stop)
+	return func() {
+		stop()
+		m.cleanWire()
+	}
+}
+
 // storm mixes traffic with a few kinds of fault, then mends them all at once. It returns how
 // long the link may take to recover.
 func (w *world) storm() (bound time.Duration) {
@@ -224,7 +247,7 @@ func (w *world) storm() (bound time.Duration) {
 // flowFrom returns a random flow from m to another machine.
 func (w *world) flowFrom(m *machine) flow {
 	to := w.machines[(m.number+w.rng.IntN(len(w.machines)-1))%len(w.machines)]
-	return flow{from: m, to: to, worker: w.rng.IntN(m.cfg.Workers), family: w.rng.IntN(2)}
+	return w.drawFlow(m, to, w.rng.IntN(m.cfg.Workers))
 }
 
 // burst sends packets of one flow, of any size that the sender's interface allows.
@@ -232,6 +255,10 @@ func (w *world) burst() {
 	f := w.flowFrom(pick(w, w.machines...))
 	if w.chance(0.05) {
 		f.to, f.family = nil, 0
+	}
+	if w.chance(0.2) {
+		w.train(f)
+		return
 	}
 	count := pick(w, 1, 1, 2, 5, 12, 80)
 	for range count {
@@ -246,5 +273,27 @@ func (w *world) burst() {
 			size += w.rng.IntN(f.mtu()-size) >> w.rng.IntN(4)
 		}
 		w.send(f, size, segments)
+	}
+}
+
+// train sends packets whose segments are of one size, as a bulk sender does. Now and then another
+// flow's packet comes between them, or a shorter one of their own.
+func (w *world) train(f flow) {
+	size := leastSize + 1 + w.rng.IntN(min(f.mtu(), 1500)-leastSize)>>w.rng.IntN(5)
+	other := f
+	other.ecn ^= ect0
+	for range pick(w, 2, 3, 6, 12) {
+		switch {
+		case w.chance(0.1):
+			w.send(other, size, 1)
+		case w.chance(0.1):
+			w.send(f, size-1, 1)
+		case !f.from.cfg.Offload || w.chance(0.6):
+			w.send(f, size, 1)
+		case size < 200 && w.chance(0.3):
+			w.send(f, size, packet.MaxUDPSegments+w.rng.IntN(3)) // Newer kernels send more than older ones take.
+		default:
+			w.send(f, size, 2+w.rng.IntN(6))
+		}
 	}
 }

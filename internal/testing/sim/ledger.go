@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
@@ -13,17 +14,14 @@ import (
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/report/stats"
-	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
 )
 
-// Every packet is TCP. Each of its segments begins with the packet's number and its own, and
-// goes on with noise that those decide, so a segment can be judged wherever it turns up.
+// A segment is the payload of one TCP segment or UDP datagram. Each begins with its packet's number
+// and its own, and goes on with noise that those decide, so it can be judged wherever it turns up.
 const (
-	tcpHeaderLen  = 20
-	tcpChecksumAt = 16
-	stampLen      = 8
-	leastSize     = 40 + tcpHeaderLen + stampLen
+	stampLen  = 8
+	leastSize = 40 + tcpHeaderLen + stampLen
 )
 
 var noise = func() []byte {
@@ -32,254 +30,313 @@ var noise = func() []byte {
 	return b
 }()
 
-// flow is a stream of packets that must stay in order.
-type flow struct {
-	from, to *machine // to is nil for the multicast group
-	worker   int
-	family   int // an index of machine.overlay
-}
-
-// byDatagram reports whether the fabric itself may lose or repeat the flow's packets.
-func (f flow) byDatagram() bool { return f.to == nil || f.from.cfg.CM != f.to.cfg.CM }
-
-// mtu is the longest packet that the flow should carry.
-func (f flow) mtu() int {
-	if f.byDatagram() {
-		return min(f.from.cfg.MTU, f.from.link.mtu.Bytes()-wire.HeaderLen)
-	}
-	return min(f.from.cfg.MTU, f.to.cfg.MTU)
-}
-
-// record is the fate of one packet.
-type record struct {
-	flow
-	sentAt             time.Duration
-	segments, size     int      // the size is that of each segment's payload
-	readBy             *opening // nil while it is in the TUN queue
-	arrived, delivered int      // segments
-}
-
-// arrival is a message that an adapter has acknowledged.
-type arrival struct {
-	at       *opening
-	segments []stamp
-}
-
 type stamp struct{ packet, segment uint32 }
 
-// ledger follows every packet from one host to the other.
-type ledger struct {
-	packets   []*record
-	arrivals  []arrival
-	delivered map[stamp]bool
-	last      map[stream]stamp
-	scratch   []byte
-}
-
-// stream is a flow for one life of its sender.
-type stream struct {
-	flow
-	sender *opening
-}
-
-// queue is a TUN queue that keeps the ledger.
-type queue struct {
-	fake.Queue
-	opening *opening
-	waiting []*record
-}
-
-func newQueue(o *opening) *queue {
-	q := &queue{opening: o}
-	q.OnWrite = func(frame []byte) error {
-		o.machine.noteDelivery(o.machine, frame)
-		return nil
-	}
-	return q
-}
-
-func (q *queue) Read(into []byte) (int, error) {
-	n, err := q.Queue.Read(into)
-	if err == nil {
-		q.waiting[0].readBy, q.waiting = q.opening, q.waiting[1:]
-	}
-	return n, err
-}
-
-// send has the host send segments of the given size as one packet. It returns nil if the
-// interface has no carrier.
-func (w *world) send(f flow, size, segments int) *record {
-	o := f.from.opening
-	if o == nil {
-		return nil
-	}
-	source, destination := f.from.overlay[f.family], group
-	if f.to != nil {
-		destination = f.to.overlay[f.family]
-	}
-	ipLen := 20 + 20*f.family
-	r := &record{flow: f, sentAt: w.age(), segments: segments, size: size - ipLen - tcpHeaderLen}
-	frame := make([]byte, packet.OffloadLen+ipLen+tcpHeaderLen, packet.OffloadLen+size*segments)
-	for i := range uint32(segments) {
-		frame = appendSegment(frame, stamp{uint32(len(w.ledger.packets)), i}, r.size)
-	}
-	pkt := frame[packet.OffloadLen:]
-	putIPHeader(pkt, source, destination)
-	tcp := pkt[ipLen:]
-	tcp[12], tcp[13] = tcpHeaderLen/4<<4, 0x10
-	pseudo := packet.PseudoHeader(source, destination, unix.IPPROTO_TCP, len(tcp))
-	if f.from.cfg.Offload {
-		binary.BigEndian.PutUint16(tcp[tcpChecksumAt:], ^packet.Checksum(nil, pseudo))
-		offload := packet.Offload{Flags: packet.FlagPartial, ChecksumStart: uint16(ipLen), ChecksumOffset: tcpChecksumAt}
-		if segments > 1 {
-			offload.GSOType = [...]uint8{packet.GSOTCP4, packet.GSOTCP6}[f.family]
-			offload.HeaderLen, offload.SegmentSize = uint16(ipLen+tcpHeaderLen), uint16(r.size)
-		}
-		offload.Put(frame)
-	} else {
-		binary.BigEndian.PutUint16(tcp[tcpChecksumAt:], packet.Checksum(tcp, pseudo))
-	}
-
-	w.ledger.packets = append(w.ledger.packets, r)
-	q := o.queues[f.worker]
-	q.waiting = append(q.waiting, r)
-	q.SendFrame(frame)
-	f.from.stir()
-	return r
-}
-
-func putIPHeader(pkt []byte, source, destination netip.Addr) {
-	if source.Is6() {
-		pkt[0], pkt[6], pkt[7] = 0x60, unix.IPPROTO_TCP, 64
-		binary.BigEndian.PutUint16(pkt[4:], uint16(len(pkt)-40))
-		copy(pkt[8:], source.AsSlice())
-		copy(pkt[24:], destination.AsSlice())
-		return
-	}
-	const dontFragment = 0x40
-	pkt[0], pkt[6], pkt[8], pkt[9] = 0x45, dontFragment, 64, unix.IPPROTO_TCP
-	binary.BigEndian.PutUint16(pkt[2:], uint16(len(pkt)))
-	copy(pkt[12:], source.AsSlice())
-	copy(pkt[16:], destination.AsSlice())
-	binary.BigEndian.PutUint16(pkt[10:], packet.Checksum(pkt[:20], 0))
-}
-
-func appendSegment(b []byte, s stamp, size int) []byte {
-	b = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, s.packet), s.segment)
-	return append(b, s.noise(size)...)
+func (s stamp) compare(other stamp) int {
+	return cmp.Or(cmp.Compare(s.packet, other.packet), cmp.Compare(s.segment, other.segment))
 }
 
 func (s stamp) noise(size int) []byte {
 	return noise[uint16(s.packet*7919+s.segment*31):][:size-stampLen]
 }
 
-// stamps returns the segments in a packet, or false unless it is wholly made of ours.
-func (l *ledger) stamps(pkt []byte) (stamps []stamp, ok bool) {
-	header, ok := packet.Parse(pkt)
-	if !ok || header.Protocol != unix.IPPROTO_TCP {
-		return nil, false
+// record is the fate of one packet that a host sent.
+type record struct {
+	flow
+	position
+	sentAt                   time.Duration
+	segments, size, lastSize int
+	readBy                   *opening // nil while it is in the TUN queue
+	left, delivered          int      // segments
+}
+
+func (r *record) sizeOf(segment uint32) int {
+	if int(segment) == r.segments-1 {
+		return r.lastSize
 	}
-	ipLen := 20
-	if header.Source.Is6() {
-		ipLen = 40
+	return r.size
+}
+
+// arrival is a message or datagram that an adapter has received.
+type arrival struct {
+	at       *opening
+	segments []stamp
+}
+
+// stream is a flow for one life of its sender, as one receiver sees it.
+type stream struct {
+	flow
+	sender   *opening
+	receiver *machine
+}
+
+// delivery is the latest segment of a stream.
+type delivery struct {
+	stamp
+	marked bool
+}
+
+// passage is something that a node can do with a packet, as a host sees it.
+type passage uint8
+
+const (
+	tcpWhole passage = iota
+	udpWhole
+	tcpCut
+	udpCut
+	tcpJoinedFromConnection
+	udpJoinedFromConnection
+	tcpJoinedFromDatagrams
+	udpJoinedFromDatagrams
+	markedFromConnection
+	markedFromDatagrams
+	passageCount
+)
+
+func (p passage) String() string {
+	return [passageCount]string{
+		"TCP offload kept whole", "UDP offload kept whole", "TCP offload cut", "UDP offload cut",
+		"TCP joined from a connection", "UDP joined from a connection", "TCP joined from datagrams", "UDP joined from datagrams",
+		"a mark from a connection", "a mark from datagrams",
+	}[p]
+}
+
+// ledger is hosts that follow every packet from one to the other.
+type ledger struct {
+	*world
+	packets   []*record
+	next      map[flow]position
+	unread    map[*queue][]*record
+	arrivals  []arrival
+	delivered map[stamp]bool
+	last      map[stream]delivery
+	markRuns  uint64 // of marked segments in a row: each took at least one mark
+	passages  [passageCount]int
+	scratch   []byte
+}
+
+func newLedger(w *world) *ledger {
+	return &ledger{
+		world: w, next: map[flow]position{}, unread: map[*queue][]*record{},
+		delivered: map[stamp]bool{}, last: map[stream]delivery{},
 	}
-	for payload := pkt[min(len(pkt), ipLen+tcpHeaderLen):]; len(payload) > 0; {
+}
+
+// send has the host send as one packet what would be so many of the given size, of which the last
+// is often shorter. It returns nil if the interface has no carrier.
+func (w *world) send(f flow, size, segments int) *record {
+	l, o := w.ledger, f.from.opening
+	if o == nil {
+		return nil
+	}
+	r := &record{flow: f, position: l.next[f], sentAt: w.age(), segments: segments, size: size - f.headersLen()}
+	if r.lastSize = r.size; segments > 1 && w.chance(0.3) {
+		r.lastSize = stampLen + w.rng.IntN(r.size-stampLen+1)
+	}
+	frame := make([]byte, packet.OffloadLen+f.headersLen(), packet.OffloadLen+size*segments)
+	for i := range uint32(segments) {
+		s := stamp{uint32(len(l.packets)), i}
+		frame = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(frame, s.packet), s.segment)
+		frame = append(frame, s.noise(r.sizeOf(i))...)
+	}
+	f.seal(frame, r.position, r.size)
+	l.next[f] = position{r.sequence + uint32((segments-1)*r.size+r.lastSize), r.id + uint16(segments)}
+
+	q := o.queues[f.worker]
+	l.packets, l.unread[q] = append(l.packets, r), append(l.unread[q], r)
+	q.SendFrame(frame)
+	f.from.stir()
+	return r
+}
+
+func (l *ledger) taken(by *queue, _ []byte) {
+	l.unread[by][0].readBy = by.opening
+	l.unread[by] = l.unread[by][1:]
+}
+
+// stamps returns the segments in a packet, or none unless it is wholly made of ours.
+func (l *ledger) stamps(pkt []byte) (stamps []stamp) {
+	for payload := payloadOf(pkt); len(payload) > 0; {
 		if len(payload) < stampLen {
-			return nil, false
+			return nil
 		}
 		s := stamp{binary.BigEndian.Uint32(payload), binary.BigEndian.Uint32(payload[4:])}
 		if int(s.packet) >= len(l.packets) {
-			return nil, false
+			return nil
 		}
-		size := l.packets[s.packet].size
+		size := l.packets[s.packet].sizeOf(s.segment)
 		if len(payload) < size || !bytes.Equal(payload[stampLen:size], s.noise(size)) {
-			return nil, false
+			return nil
 		}
 		stamps, payload = append(stamps, s), payload[size:]
 	}
-	return stamps, len(stamps) > 0
+	return stamps
 }
 
-// noteArrival passes the packets in a message from their sender's care to the receiver's.
-func (w *world) noteArrival(at *opening, message []byte) {
-	l, a := &w.ledger, arrival{at: at}
+// unicastIn returns the segments in a message or datagram that are for one host.
+func (l *ledger) unicastIn(message []byte) (segments []stamp) {
 	switch typ, payload, ok := wire.ParseHeader(message); {
 	case !ok:
 	case typ != wire.TypeExtension:
-		a.segments, _ = l.stamps(payload)
+		segments = l.stamps(payload)
 	case wire.ExtensionKind(message) == wire.KindRecords:
 		for record, rest, ok := wire.NextRecord(payload); ok; record, rest, ok = wire.NextRecord(rest) {
-			stamps, _ := l.stamps(record[min(len(record), packet.OffloadLen):])
-			a.segments = append(a.segments, stamps...)
+			segments = append(segments, l.stamps(record[min(len(record), packet.OffloadLen):])...)
 		}
 	}
+	return slices.DeleteFunc(segments, func(s stamp) bool { return l.packets[s.packet].to == nil })
+}
+
+// notePosted ends the sender's care for what is in a datagram.
+func (l *ledger) notePosted(datagram []byte) {
+	for _, s := range l.unicastIn(datagram) {
+		l.packets[s.packet].left++
+	}
+}
+
+// noteArrival puts what is in a message in the receiver's care. On a connection, that ends the sender's.
+func (l *ledger) noteArrival(at *opening, message []byte) {
+	a := arrival{at: at, segments: l.unicastIn(message)}
 	for _, s := range a.segments {
-		l.packets[s.packet].arrived++
+		if r := l.packets[s.packet]; !r.byDatagram() {
+			r.left++
+		}
 	}
 	l.arrivals = append(l.arrivals, a)
 }
 
-// noteDelivery judges a frame that a node gives its host.
-func (w *world) noteDelivery(to *machine, frame []byte) {
-	l := &w.ledger
+// given judges a frame that a node gives its host.
+func (l *ledger) given(to *machine, frame []byte) {
 	l.scratch = append(l.scratch[:0], frame[packet.OffloadLen:]...)
-	pkt := l.scratch
+	offload, pkt := packet.ParseOffload(frame), l.scratch
 	header, ok := packet.Parse(pkt)
-	if ok && (header.Protocol != unix.IPPROTO_TCP || !slices.ContainsFunc(overlayPrefixes[:], func(p netip.Prefix) bool {
-		return p.Contains(header.Source)
-	})) {
+	if ok && (header.Protocol != unix.IPPROTO_TCP && header.Protocol != unix.IPPROTO_UDP ||
+		!slices.ContainsFunc(overlayPrefixes[:], func(p netip.Prefix) bool { return p.Contains(header.Source) })) {
 		return // an ICMP error, or a stranger's garbage that happens to be IP
 	}
-	stamps, ok := l.stamps(pkt)
-	if !ok {
-		w.failf("%v delivered a damaged packet of %d bytes: %+v", to, len(pkt), header)
+	stamps := l.stamps(pkt)
+	if len(stamps) == 0 {
+		l.failf("%v delivered a damaged packet of %d bytes: %+v", to, len(pkt), header)
 	}
-	r := l.packets[stamps[0].packet]
-	tcp := pkt[20+20*r.family:]
-	if !packet.FinishChecksum(packet.ParseOffload(frame), pkt) ||
-		packet.Checksum(tcp, packet.PseudoHeader(header.Source, header.Destination, header.Protocol, len(tcp))) != 0 {
-		w.failf("%v delivered a packet with a wrong checksum", to)
+	first := l.packets[stamps[0].packet]
+	if first.to != to && first.to != nil {
+		l.failf("%v delivered a packet from %v that was for %v", to, first.from, first.to)
 	}
-	if r.to != to && r.to != nil {
-		w.failf("%v delivered a packet from %v that was for %v", to, r.from, r.to)
+	if wrong := cmp.Or(first.checkHeaders(header, offload, pkt), l.checkCuts(stamps, offload, pkt)); wrong != "" {
+		l.failf("%v delivered %+v from %v with %s: %+v, % x", to, stamps, first.from, wrong, offload, pkt[:first.headersLen()])
 	}
-	if l.delivered == nil {
-		l.delivered, l.last = map[stamp]bool{}, map[stream]stamp{}
+	marked := ecnOf(pkt) == congestionExperienced
+	for _, s := range stamps {
+		l.noteDelivery(to, delivery{s, marked})
+	}
+	l.notePassage(stamps, marked)
+}
+
+// checkHeaders says what is wrong with the headers of a packet of the flow, if anything.
+func (f flow) checkHeaders(header packet.Header, offload packet.Offload, pkt []byte) string {
+	source, destination := f.addresses()
+	transport, length := pkt[f.ipHeaderLen():], int(binary.BigEndian.Uint16(pkt[2+2*f.family:]))+40*f.family
+	switch mark := ecnOf(pkt); {
+	case header.Source != source || header.Destination != destination || binary.BigEndian.Uint32(transport) != f.ports():
+		return "the addresses or ports of another flow"
+	case length != len(pkt) || f.udp && int(binary.BigEndian.Uint16(transport[udpLengthAt:])) != len(transport):
+		return "a wrong length"
+	case mark != f.ecn && (mark != congestionExperienced || f.ecn == notECT):
+		return "a wrong ECN field"
+	case source.Is4() && packet.Checksum(pkt[:f.ipHeaderLen()], 0) != 0, !packet.FinishChecksum(offload, pkt),
+		packet.Checksum(transport, packet.PseudoHeader(source, destination, header.Protocol, len(transport))) != 0:
+		return "a wrong checksum"
+	case offload.Segmented() && (offload.GSOType == packet.GSOUDP) != f.udp:
+		return "another protocol's offload"
+	}
+	return ""
+}
+
+// checkCuts undoes any join: cut up as its offload header says, pkt must give just the segments that were sent.
+func (l *ledger) checkCuts(stamps []stamp, offload packet.Offload, pkt []byte) string {
+	f := l.packets[stamps[0].packet].flow
+	left := len(pkt) - f.headersLen()
+	cut, sequence := left, binary.BigEndian.Uint32(pkt[f.ipHeaderLen()+tcpSequenceAt:])
+	if offload.Segmented() {
+		cut = int(offload.SegmentSize)
 	}
 	for _, s := range stamps {
-		key := stream{r.flow, r.readBy}
-		last, seen := l.last[key]
-		if seen && !r.byDatagram() && (s.packet < last.packet || s.packet == last.packet && s.segment <= last.segment) {
-			w.failf("%v delivered %+v from %v, sent at %v, after %+v", to, s, r.from, r.sentAt, last)
+		r, size := l.packets[s.packet], min(cut, left)
+		switch {
+		case r.flow != f:
+			return "two flows in one packet"
+		case r.sizeOf(s.segment) != size:
+			return "new bounds between its segments"
+		case !f.udp && sequence != r.sequence+s.segment*uint32(r.size):
+			return "a wrong sequence number"
 		}
-		l.last[key], l.delivered[s] = s, true
-		r.delivered++
+		left, sequence = left-size, sequence+uint32(size)
+	}
+	return ""
+}
+
+// noteDelivery checks a segment's order. The fabric may repeat a datagram, but does not move it.
+func (l *ledger) noteDelivery(to *machine, d delivery) {
+	r := l.packets[d.packet]
+	key := stream{r.flow, r.readBy, to}
+	last, seen := l.last[key]
+	if order := d.compare(last.stamp); seen && (order < 0 || order == 0 && !r.byDatagram()) {
+		l.failf("%v delivered %+v from %v, sent at %v, after %+v", to, d.stamp, r.from, r.sentAt, last.stamp)
+	}
+	if d.marked && !last.marked && r.to != nil {
+		l.markRuns++
+	}
+	l.last[key], l.delivered[d.stamp] = d, true
+	r.delivered++
+}
+
+func (l *ledger) notePassage(stamps []stamp, marked bool) {
+	r := l.packets[stamps[0].packet]
+	note := func(tcp, udp passage) {
+		if r.udp {
+			l.passages[udp]++
+		} else {
+			l.passages[tcp]++
+		}
+	}
+	switch several := stamps[0].packet != stamps[len(stamps)-1].packet; {
+	case r.byDatagram() && len(stamps) > 1:
+		note(tcpJoinedFromDatagrams, udpJoinedFromDatagrams)
+	case several:
+		note(tcpJoinedFromConnection, udpJoinedFromConnection)
+	case len(stamps) < r.segments:
+		note(tcpCut, udpCut)
+	case len(stamps) > 1:
+		note(tcpWhole, udpWhole)
+	}
+	switch {
+	case marked && r.byDatagram():
+		l.passages[markedFromDatagrams]++
+	case marked:
+		l.passages[markedFromConnection]++
 	}
 }
 
 // audit checks, once all nodes are closed, that each has counted what was lost in its care.
-// A sender answers for a packet until it arrives, and the receiver from then on. A message
-// that a receiver drops unopened counts once, whatever it holds.
-func (w *world) audit() {
+// A sender answers for a packet until it arrives over a connection or is posted as datagrams, and
+// the receiver from its arrival. A message that a receiver drops unopened counts once, whatever it holds.
+func (l *ledger) audit() {
 	unsent, unopened := map[*opening]uint64{}, map[*opening]uint64{}
-	for _, r := range w.ledger.packets {
-		if r.readBy != nil && !r.byDatagram() && r.arrived < r.segments {
+	for _, r := range l.packets {
+		if r.readBy != nil && r.to != nil && r.left < r.segments {
 			unsent[r.readBy]++
 		}
 	}
-	for _, a := range w.ledger.arrivals {
-		for _, s := range a.segments {
-			if !w.ledger.delivered[s] {
-				unopened[a.at]++
-				break
-			}
+	for _, a := range l.arrivals {
+		if slices.ContainsFunc(a.segments, func(s stamp) bool { return !l.delivered[s] }) {
+			unopened[a.at]++
 		}
 	}
-	for _, m := range w.machines {
+	for _, m := range l.machines {
 		for i, o := range m.openings {
 			tx, rx := total(o.stats.TxDrops[:]), total(o.stats.RxDrops[:])-o.stats.RxDrops[stats.DropOwnMulticast].Load()
 			if !o.crashed && (unsent[o] > tx || unopened[o] > rx && !o.blind) {
-				w.failf("%v, in its life %d, lost %d packets in sending and counted %d, and %d messages in receiving and counted %d",
+				l.failf("%v, in its life %d, lost %d packets in sending and counted %d, and %d messages in receiving and counted %d",
 					m, i+1, unsent[o], tx, unopened[o], rx)
 			}
 		}

@@ -19,7 +19,10 @@ const (
 	mixed      style = "mixed"      // both managers, with datagrams between them
 )
 
-const maxIdleTimeout = 3 * time.Second
+const (
+	maxIdleTimeout = 3 * time.Second
+	largestMTU     = verbs.MTU4096
+)
 
 var (
 	// The IPv4 range for benchmarks, since those for documentation are too small for a crowd.
@@ -37,15 +40,15 @@ type link struct {
 }
 
 func (w *world) drawLink(s style) {
-	w.link = link{style: s, mtu: pick(w, verbs.MTU1024, verbs.MTU2048, verbs.MTU4096)}
+	w.link = link{style: s, mtu: pick(w, verbs.MTU1024, verbs.MTU2048, largestMTU)}
 	w.link.infiniBand = s != mixed && w.chance(0.4)
 	w.logf("link %+v", w.link)
 }
 
-// cleanWire has delay, and nothing worse.
+// cleanWire has delay and perhaps a rate, and nothing worse.
 func (w *world) cleanWire() {
 	delay := pick(w, 2*time.Microsecond, 50*time.Microsecond, time.Millisecond)
-	w.fabric.SetWire(fake.Wire{Delay: delay, Jitter: 2 * delay})
+	w.fabric.SetWire(fake.Wire{Rate: pick(w, 0, 0, 10*fake.Gigabit), Delay: delay, Jitter: 2 * delay})
 }
 
 func address(prefix netip.Prefix, n int) netip.Addr {
@@ -85,7 +88,10 @@ func (w *world) addMachine(is fake.Personality) *machine {
 		Personality: is, Addr: m.underlay, InfiniBand: w.link.infiniBand, MTU: w.link.mtu,
 	})
 	m.adapter.OnWake(m.stir)
-	m.adapter.OnMessage(func(message []byte) { w.noteArrival(m.opening, message) })
+	if l := w.ledger; l != nil {
+		m.adapter.OnMessage(func(message []byte) { l.noteArrival(m.opening, message) })
+		m.adapter.OnDatagramPosted(l.notePosted)
+	}
 	w.machines = append(w.machines, m)
 	return m
 }

@@ -50,11 +50,15 @@ func TestSeeds(t *testing.T) {
 		return
 	}
 	var seen stats.Set
+	var passages [passageCount]atomic.Uint64
 	each(t, wanted.seeds, func(i int) error {
 		seed := uint64(i + 1)
 		w, err := simulate(seed, nil, storyOf(seed))
 		if err != nil {
 			return fmt.Errorf("seed %d failed in %w\nreplay: %s=%d go test -run TestSeeds ./internal/testing/sim", seed, err, seedVariable, seed)
+		}
+		for p, n := range w.ledger.passages {
+			passages[p].Add(uint64(n))
 		}
 		for _, m := range w.machines {
 			for _, o := range m.openings {
@@ -65,6 +69,9 @@ func TestSeeds(t *testing.T) {
 		}
 		return nil
 	})
+	if !t.Failed() {
+		checkPassages(t, &passages)
+	}
 	if !t.Failed() && wanted.seeds >= 1000 {
 		checkReach(t, &seen)
 	}
@@ -73,6 +80,18 @@ func TestSeeds(t *testing.T) {
 func add(sums, counters []atomic.Uint64) {
 	for i := range sums {
 		sums[i].Add(counters[i].Load())
+	}
+}
+
+// checkPassages keeps the simulation from passing because its traffic misses the fast paths.
+func checkPassages(t *testing.T, passages *[passageCount]atomic.Uint64) {
+	t.Helper()
+	for _, p := range []passage{tcpWhole, tcpCut, udpCut, tcpJoinedFromConnection} {
+		if n := passages[p].Load(); n == 0 {
+			t.Errorf("no seed led to %v", p)
+		} else {
+			t.Logf("%v: %d", p, n)
+		}
 	}
 }
 
@@ -100,11 +119,12 @@ func TestASeedRepeats(t *testing.T) {
 	for seed := uint64(1); seed <= 4; seed++ {
 		var traces [2]bytes.Buffer
 		var turns [2]int
+		var connects bool // two nodes with unlike managers never do
 		for i := range traces {
 			w, _ := simulate(seed, &traces[i], storyOf(seed))
-			turns[i] = w.turns
+			turns[i], connects = w.turns, w.link.style != mixed || len(w.machines) > 2
 		}
-		if first := traces[0].String(); first != traces[1].String() || turns[0] != turns[1] || !strings.Contains(first, "connected") {
+		if first := traces[0].String(); first != traces[1].String() || turns[0] != turns[1] || strings.Contains(first, "connected") != connects {
 			t.Errorf("seed %d took %d turns and then %d, or its logs differ", seed, turns[0], turns[1])
 		}
 	}

@@ -18,9 +18,10 @@ const (
 	// one's deadline, the idle timeout of its successor, and the drain.
 	quietBound = 15 * time.Second
 	// maxIdleTurns is how often a node with no connection may wake in a second.
-	maxIdleTurns = 20
-	crowdSize    = 1000
-	crowdEvery   = 250
+	maxIdleTurns    = 20
+	crowdSize       = 1000
+	crowdEvery      = 250
+	congestionEvery = 2
 )
 
 // storyOf returns what happens in a seed.
@@ -30,17 +31,28 @@ func storyOf(seed uint64) func(*world) {
 		return func(w *world) { w.crowd([]style{static, native}[n%2], []config.Switch{config.On, config.Off}[n/2%2]) }
 	}
 	return func(w *world) {
-		w.drawLink(pick(w, static, static, discovered, native, native, mixed))
+		w.drawLink(pick(w, static, static, discovered, native, native, mixed, mixed))
 		w.cleanWire()
+		if w.chance(0.3) {
+			w.fabric.SetCosts(HundredGigabit().Costs)
+		}
 		for range pick(w, 2, 2, 3, 3, 4, 6) {
 			w.addMachine(pick(w, append(fake.Personalities(), fake.RXE612, fake.Hardware)...))
 		}
 		w.bootAll()
 		w.recover(w.storm())
+		w.trains()
+		if seed%congestionEvery == 0 {
+			w.congestion()
+		}
 		w.calm()
 		w.rest()
 		w.end()
 	}
+}
+
+func (w *world) drawFlow(from, to *machine, worker int) flow {
+	return flow{from: from, to: to, worker: worker, family: w.rng.IntN(2), udp: w.chance(0.5), ecn: pick(w, notECT, ect0)}
 }
 
 // flows returns one flow for each worker of each machine to each other machine.
@@ -49,7 +61,7 @@ func (w *world) flows() (flows []flow) {
 		for _, to := range w.machines {
 			for worker := range from.cfg.Workers {
 				if from != to {
-					flows = append(flows, flow{from: from, to: to, worker: worker, family: w.rng.IntN(2)})
+					flows = append(flows, w.drawFlow(from, to, worker))
 				}
 			}
 		}
@@ -94,6 +106,23 @@ func (w *world) recover(bound time.Duration) {
 		flows = append(flows, flow{from: pick(w, w.machines...)})
 	}
 	w.reach(flows, bound)
+}
+
+// trains sends what nodes can join or must cut, over a link that works.
+func (w *world) trains() {
+	w.enter("trains")
+	for range 4 {
+		w.train(w.flowFrom(pick(w, w.machines...)))
+	}
+	w.pass(100 * time.Millisecond)
+}
+
+// congestion overloads a link that works, for long enough that its queues must mark or drop.
+func (w *world) congestion() {
+	w.enter("congestion")
+	relieve := pick(w, w.machines...).congest()
+	w.pass(congestionLength)
+	relieve()
 }
 
 // calm sends light traffic, timed to meet connections as they are reaped. Strangers, short
@@ -211,7 +240,7 @@ func (w *world) end() {
 			w.failf("%v has not stopped within %v\n%s", m, shutdownBound, m.describe())
 		}
 	}
-	w.audit()
+	w.ledger.audit()
 }
 
 // crowd has 1,000 peers dial one node at once, over a lossy wire.
@@ -257,7 +286,7 @@ func (w *world) crowd(s style, srq config.Switch) {
 		m.terminate()
 	}
 	w.pass(shutdownBound)
-	w.audit()
+	w.ledger.audit()
 }
 
 // describe is for failure messages.

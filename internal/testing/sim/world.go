@@ -22,7 +22,8 @@ type world struct {
 	rng      *rand.Rand
 	link     link
 	machines []*machine
-	ledger   ledger
+	hosts    hosts
+	ledger   *ledger   // the hosts, unless a story has its own
 	trace    io.Writer // nil unless the run is a replay
 
 	began     time.Time
@@ -38,7 +39,8 @@ type verdict struct{ error }
 // simulate tells a story in a new world, and returns the first invariant that did not hold.
 func simulate(seed uint64, trace io.Writer, story func(*world)) (w *world, err error) {
 	w = &world{fabric: fake.New(seed), trace: trace}
-	w.rng, w.began = w.fabric.Rand(), w.fabric.Now()
+	w.rng, w.began, w.ledger = w.fabric.Rand(), w.fabric.Now(), newLedger(w)
+	w.hosts = w.ledger
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:
@@ -148,6 +150,7 @@ type thread struct {
 	run      func(now time.Time)
 
 	wakeAt     time.Time // of the one timer that counts
+	busyUntil  time.Time // with the costs of its last turn
 	stuckUntil time.Time
 	ended      bool
 }
@@ -161,7 +164,7 @@ func (t *thread) due(now time.Time) time.Time {
 	if at.IsZero() {
 		return at
 	}
-	return latest(at, latest(now, t.stuckUntil))
+	return latest(latest(at, now), latest(t.busyUntil, t.stuckUntil))
 }
 
 // plan makes sure that the thread is woken, after a delay of the scheduler's.
@@ -184,7 +187,7 @@ func (t *thread) plan() {
 			if w.turns++; w.turns > maxTurnsPerMachine*min(len(w.machines), 20) {
 				w.failf("%v, or another node, spins", t.machine)
 			}
-			t.run(at)
+			t.busyUntil = at.Add(w.fabric.Meter(func() { t.run(at) }))
 		}
 	})
 }

@@ -1,0 +1,35 @@
+package sim
+
+import "ipoibd/internal/testing/fake"
+
+// hosts is what goes on above the nodes' interfaces. It is lent each frame.
+type hosts interface {
+	// taken is told that a worker has read a frame, which it may still change.
+	taken(by *queue, frame []byte)
+	// given is told that a node has written one.
+	given(to *machine, frame []byte)
+}
+
+// queue is a TUN queue between a node and the world's hosts.
+type queue struct {
+	fake.Queue
+	opening *opening
+}
+
+func newQueue(o *opening) *queue {
+	q := &queue{opening: o}
+	q.Fabric = o.machine.fabric
+	q.OnWrite = func(frame []byte) error {
+		o.machine.hosts.given(o.machine, frame)
+		return nil
+	}
+	return q
+}
+
+func (q *queue) Read(into []byte) (int, error) {
+	n, err := q.Queue.Read(into)
+	if err == nil {
+		q.opening.machine.hosts.taken(q, into[:n])
+	}
+	return n, err
+}
