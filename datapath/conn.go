@@ -24,6 +24,7 @@ type Peer struct {
 	Tag  uint64
 	Flow stats.Flow
 
+	number     uint   // in the order of making
 	restricted bool   // its packets must come from its own prefixes
 	lanes      []lane // each belongs to its worker's sender
 }
@@ -38,7 +39,8 @@ type lane struct {
 
 // NewPeer returns a peer. A restricted one may send only from its prefixes in Routes.
 func (p *Path) NewPeer(tag uint64, restricted bool) *Peer {
-	peer := &Peer{Tag: tag, restricted: restricted, lanes: make([]lane, len(p.workers))}
+	p.peersMade++
+	peer := &Peer{Tag: tag, number: p.peersMade, restricted: restricted, lanes: make([]lane, len(p.workers))}
 	for i := range peer.lanes {
 		peer.lanes[i].peer = peer
 	}

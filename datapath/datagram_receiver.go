@@ -93,8 +93,5 @@ func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
 		return
 	}
 	r.unpacker.plain(&in, typ, buf[verbs.GRHLen+wire.HeaderLen-packet.OffloadLen:])
-	count(&r.stats.Datagram.Received, in.packets, in.bytes, 1)
-	if in.peer != nil {
-		count(&in.peer.Flow.Received, in.packets, in.bytes, 1)
-	}
+	r.tally.carried(byDatagram, in.peer, in.packets, in.bytes, 1)
 }

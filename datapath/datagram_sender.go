@@ -29,10 +29,7 @@ func (s *datagramSender) add(to hop, bytes []byte) bool {
 	if !s.ud.queue(to.datagram, etherTypeOf(bytes), bytes) {
 		return false
 	}
-	count(&s.stats.Datagram.Sent, 1, len(bytes), 1)
-	if to.peer != nil {
-		count(&to.peer.Flow.Sent, 1, len(bytes), 1)
-	}
+	s.tally.carried(byDatagram, to.peer, 1, len(bytes), 1)
 	return true
 }
 

@@ -18,18 +18,20 @@ import (
 // pieces belong to whoever gives it its turns.
 //
 // The two halves of a worker never touch each other's state. They share only:
-//   - the Worker's stopped flag, bell and completion channel;
+//   - the Worker's stopped flag, and their thread's bell and completion channel if they have one thread;
 //   - the Queue, which only the sender reads, and both write (the sender, its ICMP errors);
-//   - with all other workers, the outbox under its lock, the atomic counters, and what never changes.
+//   - with all other workers, the outbox under its lock, the counters that tallies are added to, and
+//     what never changes.
 type half struct {
 	path   *Path
 	worker *Worker
 	queue  Queue
-	stats  *stats.Set
+	stats  *stats.Set // for what is rare; what can happen for each packet goes by the tally
 
 	now     time.Time // of this turn
 	packets uint64    // read from the queue or written to it
 
+	tally       tally
 	mailbox     mailbox
 	summoned    atomic.Bool // see Path.Moved
 	completions completionQueue
@@ -37,9 +39,9 @@ type half struct {
 	reaper      reaper
 }
 
-func (h *half) init(w *Worker, connLimit int) {
+func (h *half) init(w *Worker, d direction, connLimit int) {
 	h.path, h.worker, h.queue, h.stats = w.path, w, w.queue, w.path.cfg.Stats
-	h.mailbox.bell = &w.bell
+	h.tally.init(h.stats, d)
 	h.completions.worker = w
 	h.conns = make(connTable, connLimit)
 	h.reaper.half = h
@@ -48,6 +50,7 @@ func (h *half) init(w *Worker, connLimit int) {
 // beginTurn sets the clock and carries out orders, and reports whether the turn may go on.
 func (h *half) beginTurn(now time.Time) bool {
 	h.now = now
+	h.tally.publishIfDue(now)
 	h.mailbox.obey()
 	return !h.worker.stopped.Load()
 }
@@ -103,15 +106,12 @@ func (h *half) write(record []byte) bool {
 	return err == nil
 }
 
-func (h *half) dropTx(reason stats.Drop) { h.stats.TxDrops[reason].Add(1) }
+func (h *half) dropTx(reason stats.Drop) { h.tally.note(&h.stats.TxDrops[reason]) }
 
-func (h *half) dropRx(reason stats.Drop) { h.stats.RxDrops[reason].Add(1) }
+func (h *half) dropRx(reason stats.Drop) { h.tally.note(&h.stats.RxDrops[reason]) }
 
-func count(t *stats.Traffic, packets, bytes, messages int) {
-	t.Packets.Add(uint64(packets))
-	t.Bytes.Add(uint64(bytes))
-	t.Messages.Add(uint64(messages))
-}
+// count notes an event that can happen for each packet.
+func (h *half) count(e stats.Event) { h.tally.note(&h.stats.Events[e]) }
 
 // closeAll closes, in order, those of the objects that were made.
 func closeAll(objects ...io.Closer) (err error) {

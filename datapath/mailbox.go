@@ -42,7 +42,7 @@ func (m *mailbox) obey() {
 	}
 }
 
-// bell wakes a worker that runs in its own goroutine.
+// bell wakes a thread that runs in its own goroutine.
 type bell struct {
 	fd int // an eventfd, or -1 if the worker is given its turns
 }

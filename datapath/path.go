@@ -34,6 +34,8 @@ type Config struct {
 	Binding hca.Binding
 	Queues  []Queue // one for each worker
 	Budget
+	// SplitWorkers gives each worker two threads, one to send and one to receive.
+	SplitWorkers bool
 	// ForceSRQ fails where there is no SRQ, ForceRings does not try one.
 	ForceSRQ, ForceRings bool
 	// Deprecated: Register and MustRegister do nothing.
@@ -59,10 +61,11 @@ type Path struct {
 	outbox    outbox
 	running   sync.WaitGroup
 
-	indexes [2]indexTable // by direction
-	byQPN   map[verbs.QPN]*Conn
-	srqs    []srqState // by worker
-	closed  bool
+	indexes   [2]indexTable // by direction
+	byQPN     map[verbs.QPN]*Conn
+	srqs      []srqState // by worker
+	peersMade uint
+	closed    bool
 }
 
 // New builds a datapath. Everything that can run short is taken here, so that nothing
@@ -141,14 +144,20 @@ func (p *Path) Registered() bool { return false }
 // Workers returns the workers, for callers that give them their turns instead of Start.
 func (p *Path) Workers() []*Worker { return p.workers }
 
-// Start runs each worker in a goroutine of its own, until Close.
+// Start runs each worker in a goroutine of its own, or in two with SplitWorkers, until Close.
 func (p *Path) Start() {
 	for _, w := range p.workers {
-		if err := w.bell.open(); err != nil {
-			p.outbox.post(Event{Type: Fatal, Err: err})
-			return
+		for _, t := range w.threads {
+			if err := t.bell.open(); err != nil {
+				p.outbox.post(Event{Type: Fatal, Err: err})
+				return
+			}
 		}
-		p.running.Go(w.run)
+	}
+	for _, w := range p.workers {
+		for _, t := range w.threads {
+			p.running.Go(t.run)
+		}
 	}
 }
 

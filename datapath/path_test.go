@@ -91,9 +91,15 @@ func TestCloseCountsWhatWasOnItsWay(t *testing.T) {
 
 // Workers in their own goroutines sleep between packets, and each packet must wake both.
 func TestRunningWorkersMissNoWakeUp(t *testing.T) {
+	t.Run("one thread", func(t *testing.T) { missNoWakeUp(t, func(*Config) {}) })
+	t.Run("split", func(t *testing.T) { missNoWakeUp(t, withSplitWorkers) })
+}
+
+func missNoWakeUp(t *testing.T, threads func(*Config)) {
+	t.Parallel()
 	inBothModes(t, func(t *testing.T, mode func(*Config)) {
 		r := newRig(t, fake.NewImmediate())
-		a, b := r.add(fake.Hardware, mode), r.add(fake.Hardware, mode)
+		a, b := r.add(fake.Hardware, mode, threads), r.add(fake.Hardware, mode, threads)
 		a.connect(b, extended, addrB)
 		arrived := make(chan struct{}, 1)
 		b.queue.OnWrite = func([]byte) error { arrived <- struct{}{}; return nil }

@@ -30,7 +30,7 @@ type receiver struct {
 
 func (r *receiver) init(w *Worker) {
 	h, plan := &r.half, w.path.plan
-	h.init(w, plan.InboundLimit)
+	h.init(w, inbound, plan.InboundLimit)
 	r.filter = filter{half: h, routes: &Routes{}}
 	r.unpacker = unpacker{half: h, filter: &r.filter}
 	r.datagrams = datagramReceiver{half: h, ud: w.path.datagrams, unpacker: &r.unpacker, filter: &r.filter, senders: map[Sender]*Peer{}}
@@ -62,12 +62,12 @@ func (r *receiver) start(c *Conn, terms wire.Terms) {
 	}
 }
 
-// turn handles one batch of completions, whose size it returns, and the deadlines that have passed.
-func (r *receiver) turn(now time.Time) (received int) {
+// turn handles one batch of completions and the deadlines that have passed, and reports whether more wait.
+func (r *receiver) turn(now time.Time) (more bool) {
 	if !r.beginTurn(now) {
-		return 0
+		return false
 	}
-	received = r.collect()
+	more = r.collect() == pollBatch
 	if r.reaper.aboutToForce() {
 		r.catchUp()
 	}
@@ -75,7 +75,7 @@ func (r *receiver) turn(now time.Time) (received int) {
 	if deadline.Due(r.shared.auditAt, now) {
 		r.shared.audit()
 	}
-	return received
+	return more
 }
 
 // collect handles one batch of completions and posts their buffers again.

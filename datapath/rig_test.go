@@ -91,6 +91,8 @@ func (r *rig) add(personality fake.Personality, changes ...func(*Config)) *end {
 func withRings(cfg *Config)     { cfg.ForceRings = true }
 func withDatagrams(cfg *Config) { cfg.Datagrams = true }
 
+func withSplitWorkers(cfg *Config) { cfg.SplitWorkers = true }
+
 func withBuffers(n int) func(*Config) { return func(cfg *Config) { cfg.ReceiveBuffers = n } }
 
 // pair returns a sender and a receiver in virtual time.
@@ -136,7 +138,7 @@ func (e *end) step() (worked bool) {
 	w, now := e.worker, e.fabric.Now()
 	due := w.Deadline()
 	worked = !w.stopped.Load() && (!due.IsZero() && !due.After(now) ||
-		e.queue.Unread() > 0 && !w.sender.paused() || e.device.Channels()[0].Readable())
+		e.queue.Unread() > 0 && !w.sender.paused() || slices.ContainsFunc(e.device.Channels(), (*fake.Channel).Readable))
 	for worked && w.Turn(now) {
 		continue
 	}

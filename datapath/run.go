@@ -28,8 +28,9 @@ func (s *spell) hotUntil() time.Time {
 	return s.last.Add(min(max(s.last.Sub(s.first), shortestHot), longestHot))
 }
 
-// run gives the worker its turns until it is stopped.
-func (w *Worker) run() {
+// run gives the halves their turns until the worker is stopped.
+func (t *thread) run() {
+	w := t.worker
 	set, err := poll.NewSet()
 	if err != nil {
 		w.fatal(err)
@@ -41,18 +42,18 @@ func (w *Worker) run() {
 	const queue, channel, bell = 0, 1, 2
 	fds := [...]unix.PollFd{
 		queue:   {Events: unix.POLLIN, Revents: unix.POLLIN},
-		channel: {Fd: int32(w.channel.FD()), Events: unix.POLLIN},
-		bell:    {Fd: int32(w.bell.fd), Events: unix.POLLIN},
+		channel: {Fd: int32(t.channel.FD()), Events: unix.POLLIN},
+		bell:    {Fd: int32(t.bell.fd), Events: unix.POLLIN},
 	}
 	var traffic spell
 	for !w.stopped.Load() {
-		now, before := time.Now(), w.packets()
-		busy := w.work(now, fds[queue].Revents != 0)
-		if w.packets() != before {
+		now, before := time.Now(), t.packets()
+		busy := t.work(now, fds[queue].Revents != 0)
+		if t.packets() != before {
 			traffic.extend(now)
 		}
 		if busy = busy || now.Sub(traffic.last) < w.path.cfg.BusyPoll; !busy {
-			busy = w.prepareSleep(fds[channel].Revents != 0)
+			busy = t.prepareSleep(fds[channel].Revents != 0)
 			fds[channel].Revents = 0
 		}
 		if busy || w.stopped.Load() {
@@ -60,16 +61,19 @@ func (w *Worker) run() {
 			continue
 		}
 
-		fds[queue].Fd = int32(w.queue.FD())
-		if w.sender.paused() {
-			fds[queue].Fd = -1
+		fds[queue].Fd = -1
+		switch {
+		case t.sender == nil:
+		case t.sender.paused():
 			keepTimersExact()
+		default:
+			fds[queue].Fd = int32(w.queue.FD())
 		}
-		if err := s.sleep(fds[:], now, w.Deadline(), traffic.hotUntil()); err != nil {
+		if err := s.sleep(fds[:], now, t.deadline(), traffic.hotUntil()); err != nil {
 			w.fatal(fmt.Errorf("waiting for packets: %w", err))
 		}
 		if fds[bell].Revents != 0 {
-			w.bell.silence()
+			t.bell.silence()
 		}
 		if fds[channel].Revents&(unix.POLLERR|unix.POLLHUP) != 0 {
 			w.fatal(errors.New("the completion channel was closed: the device is gone"))
@@ -79,8 +83,6 @@ func (w *Worker) run() {
 		}
 	}
 }
-
-func (w *Worker) packets() uint64 { return w.receiver.packets + w.sender.packets }
 
 // keepTimersExact gives this thread the kernel's usual timer slack. The daemon widens it,
 // which would stretch a pause for the datagram queue many times over.

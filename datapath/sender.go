@@ -35,7 +35,7 @@ type sender struct {
 
 func (s *sender) init(w *Worker) {
 	h := &s.half
-	h.init(w, w.path.plan.OutboundLimit)
+	h.init(w, outbound, w.path.plan.OutboundLimit)
 	s.transmitter.init(h)
 	s.datagrams = datagramSender{half: h, ud: w.path.datagrams}
 	s.icmp = newICMPSource(h)

@@ -83,7 +83,7 @@ func (s *splitter) finish(to carrier, mtu int, out *outgoing) {
 		s.dropTx(stats.DropMalformed)
 		return
 	}
-	s.stats.Count(stats.EventSegmented)
+	s.count(stats.EventSegmented)
 	for segment := s.segments.piece(); len(segment) > 0; segment = s.segments.piece() {
 		s.fit(to, mtu, segment)
 	}
@@ -100,7 +100,7 @@ func (s *splitter) fit(to carrier, mtu int, bytes []byte) {
 		s.dropTx(stats.DropTooBig)
 		return
 	}
-	s.stats.Count(stats.EventFragmented)
+	s.count(stats.EventFragmented)
 	for fragment := s.fragments.piece(); len(fragment) > 0; fragment = s.fragments.piece() {
 		if !s.emit(to, fragment) {
 			return // the packet is lost, and its other fragments would be of no use

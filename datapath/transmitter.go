@@ -63,7 +63,7 @@ func (x *transmitter) queuePacket(c *Conn, offload packet.Offload, bytes []byte)
 	m := c.tail
 	shares := m != nil && m.open && len(bytes) <= maxBatchedPacket
 	if shares && offload.Partial() && m.coalesce(offload, bytes) {
-		x.stats.Count(stats.EventCoalesced)
+		x.count(stats.EventCoalesced)
 		return true
 	}
 	if shares && m.end+recordOverhead+len(bytes) <= maxMessage {
@@ -212,8 +212,7 @@ func (x *transmitter) post(c *Conn) {
 	c.posted += n
 	if packets > 0 {
 		c.used.Add(1)
-		count(&x.stats.Connected.Sent, packets, bytes, n)
-		count(&c.peer.Flow.Sent, packets, bytes, n)
+		x.tally.carried(byConnection, c.peer, packets, bytes, n)
 	}
 	if err != nil {
 		x.halt(c, Broken, err)

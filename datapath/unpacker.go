@@ -58,8 +58,7 @@ func (u *unpacker) received(c *Conn, s slot, done *verbs.Completion) (traffic bo
 		u.plain(&in, typ, buf[packetAt-packet.OffloadLen:])
 	}
 	c.used.Add(1)
-	count(&u.stats.Connected.Received, in.packets, in.bytes, 1)
-	count(&c.peer.Flow.Received, in.packets, in.bytes, 1)
+	u.tally.carried(byConnection, c.peer, in.packets, in.bytes, 1)
 	return true
 }
 

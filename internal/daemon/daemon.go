@@ -88,10 +88,11 @@ func (d *daemon) run(ctx context.Context, open link.Opener) error {
 	defer signal.Stop(hangups)
 	defer d.systemd.closeInherited()
 
+	threads := reserveWorkers(d.config.Workers)
 	device, err := tun.Open(tun.Config{
 		Name:    d.config.Interface,
 		Netns:   d.config.Netns,
-		Queues:  reserveWorkers(d.config.Workers),
+		Queues:  threads.workers,
 		Offload: d.config.Offload, UDPOffload: true,
 	})
 	if err != nil {
@@ -100,6 +101,7 @@ func (d *daemon) run(ctx context.Context, open link.Opener) error {
 	defer device.Close()
 	d.device, d.link = device, link.New(link.Options{
 		Config: d.config, Device: device, Open: open, LockLimit: lockLimit, Supervisor: d.systemd, Stats: &d.stats, Log: d.log,
+		SplitWorkers: threads.split,
 	})
 	stored := d.systemd.reclaim(d.config.Interface, device.Adopted())
 

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"math"
 	"os"
 	"runtime"
@@ -14,16 +15,29 @@ import (
 
 const maxDefaultWorkers = 8
 
-// reserveWorkers returns the number of workers. Each can keep a processor of the runtime
+// spareCores are left to the host's own programs before a worker gets a second thread.
+const spareCores = 2
+
+// staffing is how the datapath uses the cores.
+type staffing struct {
+	workers int
+	split   bool // each has one thread to send and another to receive
+}
+
+// staff splits workers only where every thread can have a core, since two that share one would
+// just wake each other.
+func staff(configured, cores int) staffing {
+	workers := cmp.Or(configured, min(cores, maxDefaultWorkers))
+	return staffing{workers: workers, split: cores >= 2*workers+spareCores}
+}
+
+// reserveWorkers staffs the datapath. Each of its threads can keep a processor of the runtime
 // to itself, so two more are provided for the control goroutine and everything else.
-func reserveWorkers(configured int) int {
-	workers := configured
-	if workers == 0 {
-		// GOMAXPROCS starts out within the control group's CPU limit.
-		workers = min(runtime.NumCPU(), runtime.GOMAXPROCS(0), maxDefaultWorkers)
-	}
-	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), workers+2))
-	return workers
+func reserveWorkers(configured int) staffing {
+	// GOMAXPROCS starts out within the control group's CPU limit.
+	s := staff(configured, min(runtime.NumCPU(), runtime.GOMAXPROCS(0)))
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), s.workers+2)) // split workers have that many already
+	return s
 }
 
 // timerSlack is also the unit's TimerSlackNSec=.

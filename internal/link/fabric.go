@@ -20,6 +20,7 @@ const maxStalePackets = 1 << 16
 type fabricState struct {
 	open      Opener
 	lockLimit func() int
+	split     bool
 	port      *Port
 	node      *node.Node
 
@@ -32,8 +33,11 @@ type fabricState struct {
 	homePort   uint8
 }
 
-func newFabricState(open Opener, lockLimit func() int) fabricState {
-	return fabricState{open: open, lockLimit: lockLimit, backoff: backoff{first: 20 * time.Millisecond, limit: time.Second}}
+func newFabricState(o Options) fabricState {
+	return fabricState{
+		open: o.Open, lockLimit: o.LockLimit, split: o.SplitWorkers,
+		backoff: backoff{first: 20 * time.Millisecond, limit: time.Second},
+	}
 }
 
 // tendFabric steps the node or tries to make one, and returns when to do so again.
@@ -98,6 +102,7 @@ func (l *Link) openNode(now time.Time) error {
 		Signaller:         p.Listen,
 		Subnet:            p.Subnet,
 		Queues:            queues,
+		SplitWorkers:      f.split,
 		LockLimit:         f.lockLimit(),
 		Stats:             l.stats,
 		Log:               l.log,
@@ -130,7 +135,7 @@ func (l *Link) startNode(now time.Time) {
 	l.setCarrier(true)
 	link, _ := f.node.Status(now, false)
 	l.log.Info("the RDMA port is open", "device", link.Device, "port", link.Port, "gid", link.GID, "cm", l.config.CM,
-		"receive_mode", link.ReceiveMode, "workers", link.Workers, "locked_bytes", link.Buffers.LockedBytes)
+		"receive_mode", link.ReceiveMode, "workers", link.Workers, "split", f.split, "locked_bytes", link.Buffers.LockedBytes)
 	l.supervisor.Status("Running on " + link.Device)
 }
 

@@ -35,6 +35,8 @@ type Options struct {
 	Supervisor Supervisor
 	Stats      *stats.Set
 	Log        *slog.Logger
+
+	SplitWorkers bool // see datapath.Config
 }
 
 // Link joins an interface to a port.
@@ -52,7 +54,7 @@ type Link struct {
 func New(o Options) *Link {
 	return &Link{
 		config: o.Config, supervisor: o.Supervisor, stats: o.Stats, log: o.Log, wake: make(bell, 1),
-		iface: newInterfaceState(o.Device, o.Config), fabric: newFabricState(o.Open, o.LockLimit),
+		iface: newInterfaceState(o.Device, o.Config), fabric: newFabricState(o),
 	}
 }
 

@@ -53,6 +53,8 @@ type Parts struct {
 	Stats     *stats.Set
 	Log       *slog.Logger
 	Rand      *rand.Rand
+	// SplitWorkers gives each worker a thread to send and another to receive.
+	SplitWorkers bool
 	// Wake asks, from any goroutine, for a Step.
 	Wake func()
 	// MembershipChanged asks for a fresh SetHost.
@@ -94,7 +96,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 	n.peers.init()
 	var err error
 	n.path, err = datapath.New(datapath.Config{
-		Device: n.Device, Binding: n.Binding, Queues: n.Queues,
+		Device: n.Device, Binding: n.Binding, Queues: n.Queues, SplitWorkers: n.SplitWorkers,
 		Budget: datapath.Budget{
 			Memory: cfg.Memory, LockLimit: n.LockLimit,
 			ReceiveBuffers: cfg.ReceiveBuffers, MaxConnections: cfg.MaxConnections,

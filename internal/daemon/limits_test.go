@@ -1,0 +1,17 @@
+package daemon
+
+import "testing"
+
+func TestWorkersAreSplitOnlyWithCoresToSpare(t *testing.T) {
+	for _, c := range []struct {
+		configured, cores int
+		want              staffing
+	}{
+		{0, 1, staffing{1, false}}, {0, 4, staffing{4, false}}, {0, 16, staffing{8, false}}, {0, 18, staffing{8, true}},
+		{1, 2, staffing{1, false}}, {1, 4, staffing{1, true}}, {32, 64, staffing{32, false}},
+	} {
+		if got := staff(c.configured, c.cores); got != c.want {
+			t.Errorf("--workers %d on %d cores: %+v, want %+v", c.configured, c.cores, got, c.want)
+		}
+	}
+}
