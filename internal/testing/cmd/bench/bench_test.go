@@ -4,28 +4,29 @@ import (
 	"encoding/xml"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 )
 
-func TestReportJudgesMedians(t *testing.T) {
+func TestReportGivesMedians(t *testing.T) {
 	chosen, err := chooseRows("tcp,ping,udp,idle")
 	if err != nil {
 		t.Fatal(err)
 	}
-	r := report{Rows: results(chosen, map[series][]float64{
-		{"ipoibd", "tcp"}: {900, 220, 1}, {"linux", "tcp"}: {190, 210},
-		{"ipoibd", "ping"}: {4}, {"linux", "ping"}: {3},
-		{"ipoibd", "udp"}:  {7}, // its baseline is missing
-		{"ipoibd", "idle"}: {0.25},
+	r := report{Rows: results(chosen, map[series][]reading{
+		{"ipoibd", "tcp"}: {{900, 10}, {220, 30}, {1, 500}}, {"linux", "tcp"}: {{190, 40}, {210, 50}},
+		{"ipoibd", "ping"}: {{value: 4}}, {"linux", "ping"}: {{value: 3}},
+		{"ipoibd", "udp"}: {{value: 7}}, // its baseline is missing
+		{"crowd", "idle"}: {{value: 0.25}},
 	})}
 	table := strings.Join(strings.Fields(r.markdown()), " ")
 	for _, want := range []string{
-		"| 220 (1.00 to 900) | 200 (190 to 210) | 1.10 | at least 1.05 | yes |",
-		"| 1.33 | at most 1.1 | no |",
-		"| 0.25 (0.25 to 0.25) | | | at most 1 | yes |",
+		"| 220 (1.00 to 900) | 30.0 | 200 (190 to 210) | 45.0 | 1.10 | 3 |",
+		"| 4.00 | | 3.00 | | 1.33 | 1 |",
+		"| 0.25 | | | | | 1 |",
 	} {
 		if !strings.Contains(table, want) {
 			t.Errorf("no %q in:\n%s", want, r.markdown())
@@ -45,6 +46,16 @@ func TestReportJudgesMedians(t *testing.T) {
 func TestUnknownRowIsRefused(t *testing.T) {
 	if _, err := chooseRows("tcp,warp"); err == nil || !strings.Contains(err.Error(), `"warp"`) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestRowsBringUpOnlyWhatTheyNeed(t *testing.T) {
+	all := slices.Concat(setups, infiniBandSetups)
+	for _, r := range rows {
+		want := slices.DeleteFunc(slices.Compact([]string{r.subject.setup, r.baseline.setup}), func(name string) bool { return name == "" })
+		if got := needed([]row{r}, all); len(got) != len(want) {
+			t.Errorf("the row %s brings up %d set-ups, want %q", r.key, len(got), want)
+		}
 	}
 }
 

@@ -1,5 +1,5 @@
-// Command bench measures ipoibd against Linux's ib_ipoib in connected mode and against ib_send_bw,
-// between two guests or two real hosts.
+// Command bench measures ipoibd against Linux's ib_ipoib in both of its modes and against ib_send_bw,
+// between two guests on SoftRoCE and two on InfiniBand, or between two real hosts.
 //
 // A round brings up each set-up in turn, alone, and takes one sample of all that the chosen rows
 // need of it. Linux is set up twice in a round: how far it differs from itself is the noise.
@@ -20,25 +20,26 @@ import (
 const noiseLimit = 0.05
 
 type options struct {
-	rows        string
-	rounds      int
-	seconds     int
-	maxTime     time.Duration
-	daemonFlags string
-	out         string
-	profile     bool
-	cpus        int
-	remote      remoteOptions
+	rows          string
+	rounds        int
+	seconds       int
+	maxTime       time.Duration
+	daemonFlags   string
+	out           string
+	profile, perf bool
+	cpus          int
+	remote        remoteOptions
 }
 
 func parseFlags() (o options) {
-	flag.StringVar(&o.rows, "rows", "all", "rows to measure, with commas, of: "+strings.Join(rowKeys(), " "))
-	flag.IntVar(&o.rounds, "rounds", 5, "least number of rounds")
+	flag.StringVar(&o.rows, "rows", "all", "rows to measure, with commas, of: all main "+strings.Join(keysOf(rows), " "))
+	flag.IntVar(&o.rounds, "rounds", 5, "least number of rounds; with -rows all, only the main rows are in every one")
 	flag.IntVar(&o.seconds, "seconds", 2, "length of one sample")
-	flag.DurationVar(&o.maxTime, "max-time", 12*time.Minute, "add rounds while the noise is above 5%, if they end within this time")
+	flag.DurationVar(&o.maxTime, "max-time", 0, "add rounds while the noise is above 5%, if they end within this time of the start")
 	flag.StringVar(&o.daemonFlags, "flags", "", "further flags for every ipoibd")
-	flag.StringVar(&o.out, "out", "dist/bench", "`directory` for bench.md, bench.json and bench.svg")
-	flag.BoolVar(&o.profile, "profile", false, "save a CPU profile of each ipoibd for each sample, which slows it")
+	flag.StringVar(&o.out, "out", "dist/bench", "`directory` for bench.md, bench.json, bench.svg and profiles")
+	flag.BoolVar(&o.profile, "profile", false, "save a CPU profile of each ipoibd for each sample of traffic, which slows it")
+	flag.BoolVar(&o.perf, "perf", false, "save perf's profile of each whole host for each sample of traffic, which slows it")
 	flag.IntVar(&o.cpus, "cpus", 1, "CPUs of each guest")
 	o.remote.declare()
 	flag.Parse()
@@ -52,81 +53,117 @@ func parseFlags() (o options) {
 // bench is one run.
 type bench struct {
 	options
-	t       lab.TB
-	a, b    host // a sends
-	chosen  []row
-	samples map[series][]float64
-	setup   string // the name of the one that is up
+	t        lab.TB
+	began    time.Time
+	a, b     *host // a sends
+	machines []string
+	chosen   []row
+	due      []row  // in this round
+	setup    string // the name of the one that is up
+	samples  map[series][]reading
+}
+
+// reading is one sample.
+type reading struct {
+	value float64
+	cpu   float64 // seconds of both hosts for each gigabyte; zero unless the value is a rate
 }
 
 func main() {
 	o := parseFlags()
 	lab.Main(func(t lab.TB) {
-		b := &bench{options: o, t: t, samples: map[series][]float64{}}
+		b := &bench{options: o, t: t, began: time.Now(), samples: map[series][]reading{}}
 		b.run()
 	})
 }
 
 func (b *bench) run() {
-	began := time.Now()
 	var err error
 	b.chosen, err = chooseRows(b.rows)
 	b.check(err)
 	b.check(os.MkdirAll(b.out, 0o755))
-	var machine string
-	if b.remote.hosts == "" {
-		machine = b.bootGuests()
-	} else {
-		machine = b.reachHosts()
+	defer b.publish() // what was measured is worth having after a failure too
+	if b.remote.hosts != "" {
+		b.reachHosts()
+		b.measure(setups)
+		return
 	}
-	active := slices.DeleteFunc(slices.Clone(setups), func(s setup) bool { return !b.needs(s.name) })
-
-	rounds := 0
-	defer func() { b.publish(machine, rounds) }() // what was measured is worth having after a failure too
-	for longest := time.Duration(0); rounds < b.rounds || b.isNoisy() && time.Since(began)+longest < b.maxTime; rounds++ {
-		roundBegan := time.Now()
-		b.t.Logf("round %d", rounds+1)
-		for i := range active {
-			s := active[(i+rounds)%len(active)] // so that none always follows the same start
-			b.setup = s.name
-			s.run(b)
+	for _, f := range fabrics {
+		if len(needed(b.chosen, f.setups)) > 0 {
+			powerOff := b.bootGuests(f)
+			b.measure(f.setups)
+			powerOff()
 		}
-		longest = max(longest, time.Since(roundBegan))
 	}
+}
+
+func needed(rows []row, setups []setup) []setup {
+	return slices.DeleteFunc(slices.Clone(setups), func(s setup) bool { return !need(rows, s.name) })
+}
+
+// measure takes all samples from the present hosts.
+func (b *bench) measure(setups []setup) {
+	turns, longest := 0, time.Duration(0)
+	wantsMore := func() bool {
+		return len(needed([]row{noiseRow}, setups)) > 0 && b.isNoisy() && time.Since(b.began)+longest < b.maxTime
+	}
+	for round := 0; round < b.rounds || wantsMore(); round++ {
+		began := time.Now()
+		b.due = b.dueIn(round)
+		active := slices.DeleteFunc(needed(b.due, setups), func(s setup) bool { return s.once })
+		if len(active) == 0 {
+			continue
+		}
+		b.logf("round %d", round+1)
+		for i := range active {
+			b.bringUp(active[(i+turns)%len(active)]) // so that none always follows the same start
+		}
+		turns++
+		longest = max(longest, time.Since(began))
+	}
+	b.due = b.chosen
+	for _, s := range needed(b.due, setups) {
+		if s.once {
+			b.bringUp(s)
+		}
+	}
+}
+
+func (b *bench) dueIn(round int) []row {
+	if b.rows != "all" || round%2 == 0 && round < b.rounds {
+		return b.chosen
+	}
+	return slices.DeleteFunc(slices.Clone(b.chosen), func(r row) bool { return !slices.Contains(keysOf(mainRows), r.key) })
+}
+
+func (b *bench) bringUp(s setup) {
+	b.setup = s.name
+	s.run(b)
 }
 
 func (b *bench) isNoisy() bool {
-	ratio, ok := b.noise()
-	return ok && math.Abs(ratio-1) > noiseLimit
+	noise := results([]row{noiseRow}, b.samples)
+	return len(noise) > 0 && math.Abs(noise[0].Ratio-1) > noiseLimit
 }
 
-func (b *bench) noise() (ratio float64, ok bool) {
-	again, first := b.samples[noiseRow.subject], b.samples[noiseRow.baseline]
-	if len(again) == 0 || len(first) == 0 {
-		return 0, false
-	}
-	return median(again) / median(first), true
-}
-
-func (b *bench) needs(setup string) bool {
-	return slices.ContainsFunc(b.chosen, func(r row) bool { return r.subject.setup == setup || r.baseline.setup == setup })
-}
-
-// wants reports whether a chosen row needs any of these works from the present set-up.
+// wants reports whether a row that is due needs any of these works from the present set-up.
 func (b *bench) wants(works ...string) bool {
 	return slices.ContainsFunc(works, func(work string) bool {
 		s := series{b.setup, work}
-		return slices.ContainsFunc(b.chosen, func(r row) bool { return r.subject == s || r.baseline == s })
+		return slices.ContainsFunc(b.due, func(r row) bool { return r.subject == s || r.baseline == s })
 	})
 }
 
-func (b *bench) sample(work string, measure func() float64) {
+func (b *bench) sample(work string, measure func() reading) {
 	if b.wants(work) {
-		value := measure()
-		s := series{b.setup, work}
-		b.samples[s] = append(b.samples[s], value)
-		b.t.Logf("  %-12s %-14s %s", b.setup, work, figure(value))
+		r, s := measure(), series{b.setup, work}
+		b.samples[s] = append(b.samples[s], r)
+		b.logf("  %-14s %-12s %s", b.setup, work, figure(r.value))
 	}
+}
+
+func (b *bench) logf(format string, args ...any) {
+	b.t.Logf("%4.0f s  %s", time.Since(b.began).Seconds(), fmt.Sprintf(format, args...))
 }
 
 func (b *bench) check(err error) {

@@ -1,11 +1,9 @@
 package main
 
 import (
-	"encoding/base64"
+	"cmp"
 	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -18,7 +16,8 @@ import (
 )
 
 const (
-	udpPayload = 64
+	udpPayload        = 64
+	megabit, gigabyte = 1e6, 1e9
 	// settleTime is how long a new daemon takes to announce its addresses.
 	settleTime = 3 * time.Second
 )
@@ -32,7 +31,11 @@ type link struct {
 }
 
 func (b *bench) openLink(to string, daemons ...daemon) *link {
-	b.reach(to)
+	via := b.a.linuxLink
+	if len(daemons) > 0 {
+		via = daemonLink
+	}
+	b.reach(via, to)
 	return &link{bench: b, to: to, daemons: daemons, server: b.startServer("", to)}
 }
 
@@ -48,11 +51,7 @@ func (l *link) close() {
 }
 
 // reach waits for an answer, and opens the connections in both directions.
-func (b *bench) reach(address string) {
-	via := daemonLink
-	if strings.HasPrefix(b.setup, "linux") {
-		via = b.a.linuxLink
-	}
+func (b *bench) reach(via, address string) {
 	lab.Eventually(b.t, patience, func() error {
 		// Naming the interface keeps an early try off a real host's default route.
 		_, err := b.a.Try("ping -n -q -I %s -c 2 -i 0.1 -w 2 %s", via, address)
@@ -74,30 +73,36 @@ func (b *bench) startBulk(to string) process {
 	return client
 }
 
+func (l *link) sampleTraffic(work string, measure func() reading) {
+	l.bench.sampleTraffic(work, l.daemons, measure)
+}
+
 func (l *link) sampleAll(linkName string) {
-	l.sample("ping", func() float64 { return l.ping(20 * time.Millisecond) })
-	l.sample("ping-rare", func() float64 {
+	l.sampleTraffic("ping", func() reading { return l.ping(20 * time.Millisecond) })
+	l.sampleTraffic("ping-rare", func() reading {
 		const interval = 1200 * time.Millisecond // so that each finds the workers parked
 		time.Sleep(interval)
 		return l.ping(interval)
 	})
 	l.sampleTCP("tcp", "")
+	l.sampleTCP("tcp-back", "-R")
 	l.sampleTCP("streams", "-P 4")
 	l.sampleTCP("both-ways", "--bidir")
-	l.sample("udp", func() float64 { return l.iperf("udp", fmt.Sprintf("-u -b 0 -l %d", udpPayload)) / 8 / udpPayload })
-	l.sample("mtu1500", func() float64 {
-		for _, h := range []host{l.a, l.b} {
-			mtu := strings.TrimSpace(h.Run("cat /sys/class/net/%s/mtu && ip link set %[1]s mtu 1500", linkName))
-			defer undo(l.t, func() { h.Run("ip link set %s mtu %s", linkName, mtu) })()
+	l.sampleTraffic("udp", func() reading { return l.iperf(fmt.Sprintf("-u -b 0 -l %d", udpPayload), 8*udpPayload) })
+	l.sampleTraffic("mtu1500", func() reading {
+		for _, h := range []*host{l.a, l.b} {
+			mtu := strings.TrimSpace(h.ReadFile("/sys/class/net/" + linkName + "/mtu"))
+			h.Run("echo 1500 >/sys/class/net/%s/mtu", linkName)
+			defer undo(l.t, func() { h.Run("echo %s >/sys/class/net/%s/mtu", mtu, linkName) })()
 		}
-		rate := l.iperf("mtu1500", "") / 1e6
-		if mtu := strings.TrimSpace(l.a.Run("cat /sys/class/net/%s/mtu", linkName)); mtu != "1500" {
+		rate := l.iperf("", megabit)
+		if mtu := strings.TrimSpace(l.a.ReadFile("/sys/class/net/" + linkName + "/mtu")); mtu != "1500" {
 			l.t.Fatalf("bench: the MTU of %s went back to %s during the sample", linkName, mtu)
 		}
 		return rate
 	})
 	// Last, because the interrupted stream leaves the server busy for a while.
-	l.sample("ping-loaded", func() float64 {
+	l.sampleTraffic("ping-loaded", func() reading {
 		bulk := l.startBulk(l.to)
 		rtt := l.ping(50 * time.Millisecond)
 		bulk.Signal(syscall.SIGINT)
@@ -109,13 +114,13 @@ func (l *link) sampleAll(linkName string) {
 }
 
 func (l *link) sampleTCP(work, flags string) {
-	l.sample(work, func() float64 { return l.iperf(work, flags) / 1e6 })
+	l.sampleTraffic(work, func() reading { return l.iperf(flags, megabit) })
 }
 
-// iperf returns the bits per second that were received, in both directions together.
-func (l *link) iperf(work, flags string) float64 {
-	defer l.startProfiles(work)()
+// iperf returns what was received in a second, in both directions together, in units of so many bits.
+func (l *link) iperf(flags string, unit float64) reading {
 	type sum struct {
+		Bytes         float64
 		BitsPerSecond float64 `json:"bits_per_second"`
 	}
 	for attempt := 1; ; attempt++ {
@@ -126,16 +131,16 @@ func (l *link) iperf(work, flags string) float64 {
 				Reverse  *sum `json:"sum_received_bidir_reverse"`
 			}
 		}
+		busy := l.busySeconds()
 		out, err := l.a.Try("iperf3 -c %s -t %d -i 0 -J %s", l.to, l.seconds, flags)
+		busy = l.busySeconds() - busy
 		if json.NewDecoder(strings.NewReader(out)).Decode(&report) == nil && report.Error == "" && err == nil {
 			end := report.End
 			if end.Received == nil || end.Reverse == nil && strings.Contains(flags, "--bidir") {
 				l.t.Fatalf("bench: iperf3 %s does not report what was received: install iperf3 3.12 or later", flags)
 			}
-			if end.Reverse != nil {
-				return end.Received.BitsPerSecond + end.Reverse.BitsPerSecond
-			}
-			return end.Received.BitsPerSecond
+			back := cmp.Or(end.Reverse, &sum{})
+			return rate((end.Received.BitsPerSecond+back.BitsPerSecond)/unit, busy, end.Received.Bytes+back.Bytes)
 		}
 		// The server listens anew after each test, and is deaf for a moment.
 		if attempt == 3 {
@@ -146,38 +151,51 @@ func (l *link) iperf(work, flags string) float64 {
 	}
 }
 
+func rate(value, busySeconds, bytes float64) reading {
+	if bytes == 0 {
+		return reading{}
+	}
+	return reading{value, busySeconds / bytes * gigabyte}
+}
+
 var meanRTT = regexp.MustCompile(`min/avg/max\S* = [\d.]+/([\d.]+)/`)
 
-func (l *link) ping(interval time.Duration) (milliseconds float64) {
+// ping returns the mean in milliseconds.
+func (l *link) ping(interval time.Duration) reading {
 	const fewest = 4
 	count := max(time.Duration(l.seconds)*time.Second/interval, fewest)
-	return l.number(meanRTT, l.a.Run("ping -n -q -c %d -i %g %s", int(count), interval.Seconds(), l.to))
+	return reading{value: l.number(meanRTT, l.a.Run("ping -n -q -c %d -i %g %s", int(count), interval.Seconds(), l.to))}
 }
 
 var sendRate = regexp.MustCompile(`(?m)^\s*65536\s+\d+\s+[\d.]+\s+([\d.]+)`)
 
 // raw measures the link with no IP on it.
 func (b *bench) raw() {
-	b.sample("send", func() float64 {
+	b.sampleTraffic("send", nil, func() reading {
+		const size, messagesPerSecond = 65536, 500
 		length := fmt.Sprintf("-D %d -f 1", b.seconds+2) // without the first and last second
 		if b.remote.hosts == "" {
 			// Polling would take a guest's CPU from SoftRoCE, and a run with events cannot be timed.
-			const messagesPerSecond = 500
 			length = fmt.Sprint("-e -n ", messagesPerSecond*b.seconds)
 		}
-		command := "stdbuf -oL ib_send_bw -R -F -s 65536 " + length
+		command := fmt.Sprintf("stdbuf -oL ib_send_bw -R -F -s %d %s", size, length)
 		server, _ := b.b.start(command)
 		server.AwaitOutput("Waiting for client", patience)
 		time.Sleep(500 * time.Millisecond) // it says so before it listens
+		busy := b.busySeconds()
 		out := b.a.Run("%s %s", command, b.b.underlay)
+		busy = b.busySeconds() - busy
 		kill(server)
-		const megabitsPerMebibyte = 8 * 1.048576
-		return b.number(sendRate, out) * megabitsPerMebibyte
+		perSecond, bytes := b.number(sendRate, out)*(1<<20), float64(size*messagesPerSecond*b.seconds)
+		if b.remote.hosts != "" {
+			bytes = perSecond * float64(b.seconds+2)
+		}
+		return rate(8*perSecond/megabit, busy, bytes)
 	})
 }
 
 // idleCPU returns the percentage of a core that a daemon takes while nothing is sent.
-func (b *bench) idleCPU(d daemon) float64 {
+func (b *bench) idleCPU(d daemon) reading {
 	spent := func() (nanoseconds float64, when time.Time) {
 		for line := range strings.Lines(d.host.Run("cat /proc/%d/task/*/schedstat", d.pid)) {
 			nanoseconds += b.number(leadingNumber, line)
@@ -188,13 +206,13 @@ func (b *bench) idleCPU(d daemon) float64 {
 	before, began := spent()
 	time.Sleep(config.Default().Keepalive) // one whole cycle of its timers
 	after, ended := spent()
-	return 100 * (after - before) / float64(ended.Sub(began))
+	return reading{value: 100 * (after - before) / float64(ended.Sub(began))}
 }
 
 var leadingNumber = regexp.MustCompile(`^(\d+)`)
 
 func (b *bench) kibibytes(d daemon, field string) float64 {
-	return b.number(regexp.MustCompile(field+`:\s*(\d+) kB`), d.host.Run("cat /proc/%d/status", d.pid))
+	return b.number(regexp.MustCompile(field+`:\s*(\d+) kB`), d.host.ReadFile(fmt.Sprintf("/proc/%d/status", d.pid)))
 }
 
 func (b *bench) status(d daemon) (s status.Status) {
@@ -210,26 +228,4 @@ func (b *bench) number(pattern *regexp.Regexp, text string) float64 {
 	value, err := strconv.ParseFloat(match[1], 64)
 	b.check(err)
 	return value
-}
-
-// startProfiles profiles the link's daemons, if that was asked for, and returns how to save the results.
-func (l *link) startProfiles(work string) (save func()) {
-	if !l.profile {
-		return func() {}
-	}
-	var profilers []process
-	for _, d := range l.daemons {
-		p, _ := d.host.start(fmt.Sprintf("%s profile cpu --pid %d --duration %ds --output %[1]s.pprof", d.binary, d.pid, l.seconds+1))
-		profilers = append(profilers, p)
-	}
-	return func() {
-		for i, d := range l.daemons {
-			_, err := profilers[i].Wait(patience)
-			l.check(err)
-			data, err := base64.StdEncoding.DecodeString(d.host.Run("base64 %s.pprof && rm %[1]s.pprof", d.binary))
-			l.check(err)
-			name := fmt.Sprintf("%s-%s-%s.pprof", l.setup, work, []string{"sender", "receiver"}[i])
-			l.check(os.WriteFile(filepath.Join(l.out, name), data, 0o644))
-		}
-	}
 }

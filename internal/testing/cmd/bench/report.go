@@ -14,11 +14,10 @@ import (
 )
 
 type report struct {
-	Command string   `json:"command"`
-	Machine string   `json:"machine"`
-	Rounds  int      `json:"rounds"`
-	Seconds int      `json:"sample_seconds"`
-	Rows    []result `json:"rows"`
+	Command  string   `json:"command"`
+	Machines []string `json:"machines"`
+	Seconds  int      `json:"sample_seconds"`
+	Rows     []result `json:"rows"`
 }
 
 type result struct {
@@ -28,14 +27,13 @@ type result struct {
 	Measured summary  `json:"measured"`
 	Baseline *summary `json:"baseline,omitempty"`
 	Ratio    float64  `json:"ratio,omitempty"` // of the medians
-	Target   target   `json:"target,omitzero"`
-	Met      *bool    `json:"met,omitempty"`
 }
 
 type summary struct {
 	Median  float64   `json:"median"`
 	Min     float64   `json:"min"`
 	Max     float64   `json:"max"`
+	CPU     float64   `json:"cpu_seconds_per_gigabyte,omitempty"` // the median
 	Samples []float64 `json:"samples"`
 }
 
@@ -44,26 +42,25 @@ func median(samples []float64) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
-func summarise(samples []float64) summary {
-	return summary{median(samples), slices.Min(samples), slices.Max(samples), samples}
+func summarise(readings []reading) summary {
+	var values, cpu []float64
+	for _, r := range readings {
+		values, cpu = append(values, r.value), append(cpu, r.cpu)
+	}
+	return summary{median(values), slices.Min(values), slices.Max(values), median(cpu), values}
 }
 
 // results leaves out the rows that lack samples.
-func results(chosen []row, samples map[series][]float64) (all []result) {
+func results(chosen []row, samples map[series][]reading) (all []result) {
 	for _, r := range chosen {
 		subject, baseline := samples[r.subject], samples[r.baseline]
-		if len(subject) == 0 || r.baseline != (series{}) && (len(baseline) == 0 || median(baseline) == 0) {
+		if len(subject) == 0 || r.baseline != (series{}) && (len(baseline) == 0 || summarise(baseline).Median == 0) {
 			continue
 		}
-		res := result{Key: r.key, Title: r.title, Unit: r.unit, Measured: summarise(subject), Target: r.target}
-		judged := res.Measured.Median
+		res := result{Key: r.key, Title: r.title, Unit: r.unit, Measured: summarise(subject)}
 		if len(baseline) > 0 {
 			res.Baseline = new(summarise(baseline))
 			res.Ratio = res.Measured.Median / res.Baseline.Median
-			judged = res.Ratio
-		}
-		if t := r.target; t != (target{}) {
-			res.Met = new((t.AtLeast == 0 || judged >= t.AtLeast) && (t.AtMost == 0 || judged <= t.AtMost))
 		}
 		all = append(all, res)
 	}
@@ -80,33 +77,30 @@ func figure(value float64) string {
 }
 
 func (s summary) String() string {
+	if len(s.Samples) == 1 {
+		return figure(s.Median)
+	}
 	return fmt.Sprintf("%s (%s to %s)", figure(s.Median), figure(s.Min), figure(s.Max))
 }
 
-func (t target) String() string {
-	switch {
-	case t.AtLeast != 0 && t.AtMost != 0:
-		return fmt.Sprintf("%g to %g", t.AtLeast, t.AtMost)
-	case t.AtLeast != 0:
-		return fmt.Sprintf("at least %g", t.AtLeast)
-	case t.AtMost != 0:
-		return fmt.Sprintf("at most %g", t.AtMost)
+func (s summary) cpu() string {
+	if s.CPU == 0 {
+		return ""
 	}
-	return ""
+	return figure(s.CPU)
 }
 
 // markdown returns a table whose columns line up in a terminal too.
 func (r report) markdown() string {
-	table := [][]string{{"Work", "Unit", "Median (range)", "Baseline", "Ratio", "Target", "Met"}}
+	table := [][]string{{"Work", "Unit", "Median (range)", "CPU s/GB", "Baseline", "CPU s/GB", "Ratio", "Samples"}}
 	for _, res := range r.Rows {
-		var baseline, ratio, met string
+		var baseline, baselineCPU, ratio string
 		if res.Baseline != nil {
-			baseline, ratio = res.Baseline.String(), fmt.Sprintf("%.2f", res.Ratio)
+			baseline, baselineCPU, ratio = res.Baseline.String(), res.Baseline.cpu(), fmt.Sprintf("%.2f", res.Ratio)
 		}
-		if res.Met != nil {
-			met = map[bool]string{true: "yes", false: "no"}[*res.Met]
-		}
-		table = append(table, []string{res.Title, res.Unit, res.Measured.String(), baseline, ratio, res.Target.String(), met})
+		table = append(table, []string{
+			res.Title, res.Unit, res.Measured.String(), res.Measured.cpu(), baseline, baselineCPU, ratio, strconv.Itoa(len(res.Measured.Samples)),
+		})
 	}
 	widths := make([]int, len(table[0]))
 	for _, cells := range table {
@@ -126,12 +120,14 @@ func (r report) markdown() string {
 		out.WriteString("|\n")
 	}
 	fmt.Fprintf(&out, "\nThe baseline is Linux's ib_ipoib in connected mode, unless the row names another.\n"+
-		"`%s`: %d rounds of %d s on %s.\n", r.Command, r.Rounds, r.Seconds, r.Machine)
+		"The lab's datagram mode lacks the checksum and segmentation offloads of real adapters.\n"+
+		"CPU s/GB is the busy time of both hosts, the traffic's own programs included, for each gigabyte delivered.\n"+
+		"`%s`: samples of %d s on %s.\n", r.Command, r.Seconds, strings.Join(r.Machines, "; and on "))
 	return out.String()
 }
 
-func (b *bench) publish(machine string, rounds int) {
-	r := report{Command: "make bench", Machine: machine, Rounds: rounds, Seconds: b.seconds, Rows: results(b.chosen, b.samples)}
+func (b *bench) publish() {
+	r := report{Command: "make bench", Machines: b.machines, Seconds: b.seconds, Rows: results(b.chosen, b.samples)}
 	if len(r.Rows) == 0 {
 		return
 	}
@@ -146,6 +142,6 @@ func (b *bench) publish(machine string, rounds int) {
 	}
 	b.t.Logf("\nThe table, the JSON and the plot are in %s.", b.out)
 	if b.isNoisy() {
-		b.t.Logf("The noise is still above 5%%: raise -max-time or -seconds, and leave the machine idle.")
+		b.t.Logf("The noise is above 5%%: give -max-time, or more -rounds or -seconds, and leave the machine idle.")
 	}
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -24,50 +23,78 @@ const (
 type setup struct {
 	name   string
 	daemon bool
+	once   bool // it is so slow to bring up that it comes after the rounds, and takes all its samples then
 	run    func(*bench)
 }
 
 var setups = []setup{
-	{"linux", false, (*bench).linux},
-	{"ipoibd", true, func(b *bench) { b.daemons("") }},
-	{"rings", true, func(b *bench) { b.daemons("--srq off") }},
-	{"linux-again", false, (*bench).linux},
-	{"to-linux", true, (*bench).toLinux},
-	{"raw", false, (*bench).raw},
-	{"frozen", true, (*bench).frozen},
-	{"crowd", true, (*bench).crowd},
+	{name: "linux", run: linuxPair(lab.Connected)},
+	{name: "ipoibd", daemon: true, run: daemonPair("")},
+	{name: "rings", daemon: true, run: daemonPair("--srq off")},
+	{name: "linux-again", run: linuxPair(lab.Connected)},
+	{name: "with-linux", daemon: true, run: nativeWithLinux(lab.Connected)},
+	{name: "linux-ud", run: linuxPair(lab.Datagram)},
+	{name: "with-ud", daemon: true, run: (*bench).datagramsWithLinux},
+	{name: "raw", run: (*bench).raw},
+	{name: "frozen", daemon: true, run: (*bench).frozen},
+	{name: "crowd", daemon: true, once: true, run: (*bench).crowd},
 }
 
-func (b *bench) needsDaemon() bool {
-	return slices.ContainsFunc(setups, func(s setup) bool { return s.daemon && b.needs(s.name) })
+var infiniBandSetups = []setup{
+	{name: "ib-linux", run: linuxPair(lab.Connected)},
+	{name: "ib-ipoibd", daemon: true, run: daemonPair("")},
+	{name: "ib-linux-ud", run: linuxPair(lab.Datagram)},
+	{name: "ib-with-ud", daemon: true, run: nativeWithLinux(lab.Datagram)},
+	{name: "ib-with-linux", daemon: true, run: nativeWithLinux(lab.Connected)},
 }
 
-func (b *bench) linux() {
-	b.a.linuxUp()
-	b.b.linuxUp()
-	l := b.openLink(b.b.linux)
-	l.sampleAll(b.a.linuxLink)
-	l.close()
-	b.a.linuxDown()
-	b.b.linuxDown()
+func linuxPair(mode lab.IPoIBMode) func(*bench) {
+	return func(b *bench) {
+		b.a.linuxUp(mode)
+		b.b.linuxUp(mode)
+		l := b.openLink(b.b.linux)
+		l.sampleAll(b.a.linuxLink)
+		l.close()
+		b.a.linuxDown()
+		b.b.linuxDown()
+	}
 }
 
-func (b *bench) daemons(flags string) {
-	l := b.openPair(flags)
-	b.sample("idle", func() float64 { return b.idleCPU(l.daemons[0]) })
+func daemonPair(flags string) func(*bench) {
+	return func(b *bench) {
+		l := b.openPair(flags)
+		l.sampleAll(daemonLink)
+		l.close()
+	}
+}
+
+func nativeWithLinux(mode lab.IPoIBMode) func(*bench) {
+	return func(b *bench) {
+		restore := b.a.freeCM()
+		l := b.openToLinux(mode, "--cm native")
+		l.sampleAll(daemonLink)
+		l.close()
+		b.b.linuxDown()
+		restore()
+	}
+}
+
+// datagramsWithLinux is how ipoibd talks to an adapter that has no connected mode. The lab's Linux
+// accepts connections in either mode, so the daemon keeps to librdmacm, which cannot make one to it.
+func (b *bench) datagramsWithLinux() {
+	l := b.openToLinux(lab.Datagram, "")
 	l.sampleAll(daemonLink)
-	l.close()
-}
-
-func (b *bench) toLinux() {
-	restore := b.a.freeCM()
-	b.b.linuxUp()
-	d := b.startDaemon(b.a, fmt.Sprintf("--cm native --address %s/24", b.a.linux))
-	l := b.openLink(b.b.linux, d)
-	l.sampleTCP("tcp", "")
+	if n := b.status(l.daemons[0]).Connections.Outbound.Established; n > 0 {
+		b.t.Fatalf("bench: the daemon has %d connections to Linux, so this was not the datagram path", n)
+	}
 	l.close()
 	b.b.linuxDown()
-	restore()
+}
+
+func (b *bench) openToLinux(mode lab.IPoIBMode, flags string) *link {
+	d := b.startDaemon(b.a, fmt.Sprintf("--address %s/24 %s", b.a.linux, flags))
+	b.b.linuxUp(mode)
+	return b.openLink(b.b.linux, d)
 }
 
 // frozen adds a third daemon, beside the receiver, and stops it while a stream is flowing to it.
@@ -80,7 +107,7 @@ func (b *bench) frozen() {
 		staticFlags(overlayA, b.a, overlayB, b.b), overlayFrozen, withPort(b.b.underlay, frozenPort)))
 	second := b.startDaemon(b.b, staticFlags(overlayB, b.b, overlayA, b.a))
 	l := b.openLink(overlayB, first, second)
-	b.reach(overlayFrozen)
+	b.reach(daemonLink, overlayFrozen)
 	l.sampleTCP("alone", "")
 
 	server := b.startServer("ip netns exec "+frozenNetns, overlayFrozen)
@@ -99,13 +126,34 @@ func (b *bench) frozen() {
 // takes all that come from its address for that one node, so there they must not pose as ipoibd nodes.
 func (b *bench) crowd() {
 	l := b.openPair("")
-	l.sampleTCP("alone", "")
 	d := l.daemons[1]
+	b.sample("idle", func() reading { return b.idleCPU(d) })
+	sampleTCP := func(work string) {
+		for round := range b.rounds {
+			b.due = b.dueIn(round)
+			l.sampleTCP(work, "")
+		}
+		b.due = b.chosen
+	}
+	sampleTCP("alone")
+	if b.wants("beside", "idle-1000", "memory-100", "memory-1000", "locked-1000") {
+		release := b.hold(l)
+		b.sample("idle-1000", func() reading { return b.idleCPU(d) })
+		sampleTCP("beside")
+		release()
+	}
+	l.close()
+}
+
+// hold opens the idle connections, and samples the receiver's memory as they grow.
+func (b *bench) hold(l *link) (release func()) {
+	d := l.daemons[1]
+	l.iperf("", megabit) // so that what traffic first touches is not put down to connections
 	before := b.kibibytes(d, "VmRSS")
 	var holders []process
 	held := 0
 	for _, total := range []int{100, 1000} {
-		for _, ends := range [][2]host{{b.a, b.b}, {b.b, b.a}} {
+		for _, ends := range [][2]*host{{b.a, b.b}, {b.b, b.a}} {
 			p, _ := ends[0].start(fmt.Sprintf("%s -probe=%t -first %d -count %d %s",
 				ends[0].Install(lab.Build(b.t, holderPackage)), b.discovers(), held, total-held, ends[1].underlay))
 			holders = append(holders, p)
@@ -114,23 +162,22 @@ func (b *bench) crowd() {
 			p.AwaitOutput("holding", 5*patience)
 		}
 		held = total
-		b.sample(fmt.Sprint("memory-", total), func() float64 { return (b.kibibytes(d, "VmRSS") - before) / float64(total) })
-		b.sample(fmt.Sprint("locked-", total), func() float64 { return (b.kibibytes(d, "VmPin") + b.kibibytes(d, "VmLck")) / 1024 })
+		b.sample(fmt.Sprint("memory-", total), func() reading { return reading{value: (b.kibibytes(d, "VmRSS") - before) / float64(total)} })
+		b.sample(fmt.Sprint("locked-", total), func() reading { return reading{value: (b.kibibytes(d, "VmPin") + b.kibibytes(d, "VmLck")) / 1024} })
 	}
-	b.sample("idle-1000", func() float64 { return b.idleCPU(d) })
-	l.sampleTCP("beside", "")
-	for _, d := range l.daemons {
-		if n := b.status(d).Connections.Inbound.Established; n < held {
-			b.t.Fatalf("bench: a daemon kept only %d of its %d idle connections", n, held)
+	return func() {
+		for _, d := range l.daemons {
+			if n := b.status(d).Connections.Inbound.Established; n < held {
+				b.t.Fatalf("bench: a daemon kept only %d of its %d idle connections", n, held)
+			}
+		}
+		for _, p := range holders {
+			p.Signal(syscall.SIGKILL)
+		}
+		for _, p := range holders {
+			kill(p)
 		}
 	}
-	for _, p := range holders {
-		p.Signal(syscall.SIGKILL)
-	}
-	for _, p := range holders {
-		kill(p)
-	}
-	l.close()
 }
 
 // discovers reports whether the daemons find each other, as with default flags. Real hosts
@@ -145,7 +192,7 @@ func (b *bench) openPair(flags string) *link {
 	return b.openLink(overlayB, b.startDaemon(b.a, baseA+" "+flags), b.startDaemon(b.b, baseB+" "+flags))
 }
 
-func staticFlags(address string, h host, peerAddress string, peer host) string {
+func staticFlags(address string, h *host, peerAddress string, peer *host) string {
 	return fmt.Sprintf("--address %s/24 --listen %s --peer %s=%s", address, h.underlay, peerAddress, peer.underlay)
 }
 
@@ -158,12 +205,12 @@ func withPort(address, port string) string {
 
 type daemon struct {
 	process
-	host   host
+	host   *host
 	pid    int
 	binary string
 }
 
-func (b *bench) startDaemon(h host, flags string) daemon {
+func (b *bench) startDaemon(h *host, flags string) daemon {
 	d := daemon{host: h, binary: h.Install(lab.DaemonBinary(b.t))}
 	d.process, d.pid = h.start(fmt.Sprintf("%s --interface %s %s %s", d.binary, daemonLink, flags, b.daemonFlags))
 	return d

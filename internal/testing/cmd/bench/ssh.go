@@ -41,32 +41,39 @@ func (b *bench) pair(flagName, value string) []string {
 }
 
 // reachHosts prepares two real hosts, and leaves out the series that they cannot give.
-func (b *bench) reachHosts() (machine string) {
+func (b *bench) reachHosts() {
 	o := b.remote
 	names, underlay, linux := b.pair("hosts", o.hosts), b.pair("underlay", o.underlay), []string{"", ""}
+	for _, s := range infiniBandSetups {
+		b.leaveOut("it is for guests, and the other rows take whatever fabric the hosts have", s.name)
+	}
+	b.leaveOut("it would change the mode of the hosts' own interfaces", "linux-ud", "with-ud")
 	if o.linux != "" {
 		linux = b.pair("linux", o.linux)
 	} else {
-		b.leaveOut("there is no -linux", "linux", "linux-again", "to-linux")
+		b.leaveOut("there is no -linux", "linux", "linux-again", "with-linux")
 	}
 	if o.freeCM == "" || o.restoreCM == "" {
-		b.leaveOut("it needs -free-cm and -restore-cm", "to-linux")
+		b.leaveOut("it needs -free-cm and -restore-cm", "with-linux")
 	}
 	var described []string
-	for i, h := range []*host{&b.a, &b.b} {
+	for i, h := range []**host{&b.a, &b.b} {
 		s := newRemoteShell(b.t, append(strings.Fields(o.ssh), names[i]))
-		*h = host{shell: s, underlay: underlay[i], linux: linux[i], linuxLink: o.linuxLink, linuxUp: func() {}, linuxDown: func() {}}
-		h.freeCM = func() func() {
-			restore := undo(b.t, func() { s.Run("%s", o.restoreCM) })
-			s.Run("%s", o.freeCM)
-			return restore
+		*h = &host{
+			shell: s, underlay: underlay[i], linux: linux[i], linuxLink: o.linuxLink,
+			linuxUp: func(lab.IPoIBMode) {}, linuxDown: func() {},
+			freeCM: func() func() {
+				restore := undo(b.t, func() { s.Run("%s", o.restoreCM) })
+				s.Run("%s", o.freeCM)
+				return restore
+			},
 		}
-		if o.linux != "" && !strings.HasPrefix(s.Run("cat /sys/class/net/%s/mode", o.linuxLink), "connected") {
+		if o.linux != "" && !strings.HasPrefix(s.ReadFile("/sys/class/net/"+o.linuxLink+"/mode"), "connected") {
 			b.t.Fatalf("bench: %s of %s is in datagram mode: make it connected, or leave out -linux", o.linuxLink, names[i])
 		}
 		described = append(described, strings.Join(strings.Fields(s.Run(`echo Linux $(uname -r), $(nproc) cores, $(ls /sys/class/infiniband)`)), " "))
 	}
-	return "two hosts: " + strings.Join(described, "; ")
+	b.machines = []string{"two hosts: " + strings.Join(described, "; ")}
 }
 
 func (b *bench) leaveOut(why string, setups ...string) {
@@ -79,7 +86,7 @@ func (b *bench) leaveOut(why string, setups ...string) {
 	})
 	for i, r := range b.chosen {
 		if slices.Contains(setups, r.baseline.setup) {
-			b.chosen[i].baseline, b.chosen[i].target = series{}, target{}
+			b.chosen[i].baseline = series{}
 		}
 	}
 }
@@ -130,6 +137,8 @@ func (s *remoteShell) Run(format string, args ...any) string {
 	s.check(err)
 	return out
 }
+
+func (s *remoteShell) ReadFile(path string) string { return s.Run("cat %s", lab.Quote(path)) }
 
 func (s *remoteShell) Install(hostPath string) string {
 	target := path.Join(s.dir, path.Base(hostPath))
