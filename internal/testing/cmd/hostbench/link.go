@@ -77,17 +77,32 @@ func (l *link) close() {
 
 func (l *link) queue(end int) *tun.Queue { return l.devices[end].Queues()[0] }
 
-// stream returns the Gbit/s that the far end of a new connection receives once it is warm.
-func (l *link) stream(warmUp, length time.Duration) (float64, error) {
+// carrier moves packets between the two interfaces until it is stopped.
+type carrier func(*link) (stop func() error, err error)
+
+// carriedBy returns how to sample a stream over a carrier.
+func (l *link) carriedBy(start carrier) func() (reading, error) {
+	return func() (reading, error) {
+		stop, err := start(l)
+		if err != nil {
+			return reading{}, err
+		}
+		r, err := l.stream()
+		return r, errors.Join(err, stop())
+	}
+}
+
+// stream measures what the far end of a new connection receives.
+func (l *link) stream() (reading, error) {
 	_, port, _ := net.SplitHostPort(l.listener.Addr().String())
 	sender, err := net.DialTimeout("tcp4", net.JoinHostPort(addresses[1].String(), port), dialTimeout)
 	if err != nil {
-		return 0, err
+		return reading{}, err
 	}
 	defer abort(sender)
 	receiver, err := l.listener.Accept()
 	if err != nil {
-		return 0, err
+		return reading{}, err
 	}
 	defer abort(receiver)
 
@@ -98,15 +113,12 @@ func (l *link) stream(warmUp, length time.Duration) (float64, error) {
 			}
 		}
 	}()
-	if _, err := receive(receiver, warmUp); err != nil {
-		return 0, err
-	}
-	return receive(receiver, length)
+	return measure(func(d time.Duration) (int, error) { return receive(receiver, d) })
 }
 
-func receive(conn net.Conn, length time.Duration) (gigabits float64, err error) {
-	chunk, total, start := make([]byte, chunkSize), 0, time.Now()
-	for err = conn.SetReadDeadline(start.Add(length)); err == nil; {
+func receive(conn net.Conn, length time.Duration) (total int, err error) {
+	chunk := make([]byte, chunkSize)
+	for err = conn.SetReadDeadline(time.Now().Add(length)); err == nil; {
 		var n int
 		n, err = conn.Read(chunk)
 		total += n
@@ -114,7 +126,7 @@ func receive(conn net.Conn, length time.Duration) (gigabits float64, err error) 
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		return 0, err
 	}
-	return float64(total) * 8 / 1e9 / time.Since(start).Seconds(), nil
+	return total, nil
 }
 
 // abort closes a connection and discards what is unsent, which would spill into the next sample.

@@ -15,7 +15,7 @@ import (
 // startRelay is the baseline: for each direction a loop that reads a packet and writes it.
 func startRelay(l *link) (stop func() error, err error) { return startRelays(l, false), nil }
 
-// startCopyingRelay shows what the fabric in memory costs: it copies each packet once on the way.
+// startCopyingRelay makes the same copies as the workers: one on the way, as their adapter does.
 func startCopyingRelay(l *link) (stop func() error, err error) { return startRelays(l, true), nil }
 
 func startRelays(l *link, copies bool) (stop func() error) {

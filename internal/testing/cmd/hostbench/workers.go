@@ -3,104 +3,92 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"ipoibd/datapath"
 	"ipoibd/internal/config"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
 	"ipoibd/internal/wire"
-	"ipoibd/verbs"
 )
 
-// node is the datapath of one end, with the daemon's defaults.
+const allFeatures = ^wire.Features(0)
+
+// node is a datapath with the daemon's defaults, and one peer.
 type node struct {
-	adapter *fake.Adapter
-	device  *fake.Device
+	adapter *adapter
 	path    *datapath.Path
 	peer    *datapath.Peer
 }
 
-// startWorkers runs a worker on each interface, with a connection each way.
-func startWorkers(l *link) (stop func() error, err error) {
-	fabric := fake.NewImmediate()
-	var nodes []*node
-	stop = func() (err error) {
-		for _, n := range nodes {
-			err = errors.Join(err, n.failure())
-		}
-		for _, n := range nodes {
-			err = errors.Join(err, n.path.Close(), n.device.Close())
-		}
-		return errors.Join(err, fabric.Err())
+// newNode takes from cfg the queues and whatever else is not a default.
+func newNode(cfg datapath.Config, peer netip.Addr) (*node, error) {
+	defaults, card := config.Default(), fake.NewImmediate().AddAdapter(fake.AdapterConfig{})
+	n := &node{adapter: &adapter{Device: card.Open()}}
+	cfg.Device, cfg.Binding, cfg.Stats, cfg.Wake = n.adapter, card.Binding(), &stats.Set{}, func() {}
+	cfg.MaxConnections, cfg.StallTimeout, cfg.ForceRings = defaults.MaxConnections, defaults.StallTimeout, *rings
+	var err error
+	if n.path, err = datapath.New(cfg); err != nil {
+		return nil, errors.Join(err, n.adapter.Close())
 	}
-	for end := range 2 {
-		n, err := newNode(fabric, l.queue(end))
-		if err != nil {
-			return nil, errors.Join(err, stop())
-		}
-		nodes = append(nodes, n)
-		n.path.SetHop(addresses[1-end], n.peer, nil)
+	n.peer = n.path.NewPeer(0, false)
+	n.path.SetHop(peer, n.peer, nil)
+	return n, nil
+}
+
+// connect joins a worker of n to the like one of to.
+func (n *node) connect(to *node, worker int) error {
+	out, err := n.path.NewConn(0, n.peer, worker, false)
+	if err != nil {
+		return err
 	}
-	if err := errors.Join(connect(nodes[0], nodes[1]), connect(nodes[1], nodes[0])); err != nil {
-		return nil, errors.Join(err, stop())
+	in, err := to.path.NewConn(0, to.peer, worker, true)
+	if err != nil {
+		return err
+	}
+	n.adapter.qps[out.QPN()].join(to.adapter.qps[in.QPN()])
+	in.Start(wire.Terms{MTU: *mtu, Features: allFeatures})
+	out.Start(wire.Terms{MTU: *mtu, Features: allFeatures})
+	return nil
+}
+
+// closeNodes also reports what would make a sample worthless.
+func closeNodes(nodes ...*node) (err error) {
+	for _, n := range nodes {
+		for _, ev := range n.path.Events() {
+			switch ev.Type {
+			case datapath.Broken, datapath.Fatal, datapath.Stalled:
+				err = errors.Join(err, fmt.Errorf("a worker or its connection failed: %w", ev.Err))
+			}
+		}
 	}
 	for _, n := range nodes {
-		n.path.Start()
+		n.adapter.unplug()
 	}
-	return stop, nil
+	for _, n := range nodes {
+		err = errors.Join(err, n.path.Close(), n.adapter.Close())
+	}
+	return err
 }
 
-func newNode(fabric *fake.Fabric, queue datapath.Queue) (*node, error) {
-	defaults := config.Default()
-	adapter := fabric.AddAdapter(fake.AdapterConfig{})
-	device := adapter.Open()
-	path, err := datapath.New(datapath.Config{
-		Device: device, Binding: adapter.Binding(), Queues: []datapath.Queue{queue},
-		Budget: datapath.Budget{MaxConnections: defaults.MaxConnections}, ForceRings: *rings,
-		StallTimeout: defaults.StallTimeout, Stats: &stats.Set{}, Wake: func() {},
-	})
-	if err != nil {
-		return nil, errors.Join(err, device.Close())
-	}
-	return &node{adapter: adapter, device: device, path: path, peer: path.NewPeer(0, false)}, nil
-}
-
-func connect(from, to *node) error {
-	out, err := from.path.NewConn(0, from.peer, 0, false)
-	if err != nil {
-		return err
-	}
-	in, err := to.path.NewConn(0, to.peer, 0, true)
-	if err != nil {
-		return err
-	}
-	return errors.Join(establish(in, out, from), establish(out, in, to))
-}
-
-func establish(c, remote *datapath.Conn, at *node) error {
-	defaults := config.Default()
-	for _, state := range []verbs.QPState{verbs.StateInit, verbs.StateRTR, verbs.StateRTS} {
-		err := c.Modify(verbs.QPAttr{
-			State: state, Port: 1, Path: at.adapter.Vector(), PathMTU: verbs.MTU4096, DestQPN: remote.QPN(),
-			MinRNRTimer: 20, AckTimeout: defaults.AckTimeout, RetryCount: defaults.RetryCount, RNRRetry: defaults.RNRRetryCount,
-		})
-		if err != nil {
-			return err
+// workers returns a carrier with a worker on each interface, and a connection each way.
+func workers(budget datapath.Budget) carrier {
+	return func(l *link) (stop func() error, err error) {
+		var nodes []*node
+		stop = func() error { return closeNodes(nodes...) }
+		for end := range 2 {
+			n, err := newNode(datapath.Config{Queues: []datapath.Queue{l.queue(end)}, Budget: budget, SplitWorkers: *split}, addresses[1-end])
+			if err != nil {
+				return nil, errors.Join(err, stop())
+			}
+			nodes = append(nodes, n)
 		}
-	}
-	c.Start(wire.Terms{MTU: *mtu, Features: wire.FeatureProbe | wire.FeatureOffload | wire.FeatureBatch})
-	return nil
-}
-
-// failure reports what would make a sample worthless.
-func (n *node) failure() error {
-	for _, ev := range n.path.Events() {
-		switch ev.Type {
-		case datapath.Broken, datapath.Fatal:
-			return fmt.Errorf("a worker or its connection failed: %w", ev.Err)
-		case datapath.Stalled:
-			return errors.New("a connection stalled")
+		if err := errors.Join(nodes[0].connect(nodes[1], 0), nodes[1].connect(nodes[0], 0)); err != nil {
+			return nil, errors.Join(err, stop())
 		}
+		for _, n := range nodes {
+			n.path.Start()
+		}
+		return stop, nil
 	}
-	return nil
 }
