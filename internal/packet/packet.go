@@ -128,6 +128,8 @@ type layout struct {
 	ipv6      bool
 	fragment  bool
 	later     bool // a fragment but the first, so no upper-layer header lies at transport
+
+	identification uint32 // of a fragment
 }
 
 func measure(pkt []byte) (layout, bool) {
@@ -140,6 +142,8 @@ func measure(pkt []byte) (layout, bool) {
 			protocol:  pkt[ipv4Protocol],
 			fragment:  fragment&(ipv4MoreFragments|ipv4OffsetMask) != 0,
 			later:     fragment&ipv4OffsetMask != 0,
+
+			identification: uint32(be.Uint16(pkt[ipv4ID:])),
 		}
 		return l, ipv4Len <= l.transport && l.transport <= l.length && l.length <= len(pkt)
 	case len(pkt) >= ipv6Len && pkt[0]>>4 == 6:
@@ -162,7 +166,7 @@ func measureIPv6(pkt []byte) layout {
 			break
 		}
 		if l.protocol == protoFragment {
-			l.fragment, l.later = true, be.Uint16(rest[2:])&ipv6OffsetMask != 0
+			l.fragment, l.later, l.identification = true, be.Uint16(rest[2:])&ipv6OffsetMask != 0, be.Uint32(rest[4:])
 		}
 		l.protocol = rest[0]
 		l.transport += n
