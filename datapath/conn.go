@@ -95,7 +95,9 @@ type Conn struct {
 	drainBegan time.Time
 	sawLastWQE bool
 
-	sendQueue // outbound
+	sendQueue   // outbound
+	inlineBytes int
+	isBusy      bool // in transmitter.busy
 
 	ring        ring     // inbound without an SRQ
 	clearedUpTo sequence // inbound with one: it holds no buffer that was posted before this

@@ -30,27 +30,29 @@ type Destination struct {
 func (d *Destination) MTU() int { return d.mtu }
 
 // datagrams is the interface's one UD queue pair (RFC 4755 §3.1). The first worker receives
-// on it. Anyone may send, under the lock, by copying into a ring of buffers.
+// on it. Anyone may post to it under the lock: workers from their send slots, and the control
+// goroutine from a ring of buffers.
 type datagrams struct {
 	path *Path
 	qp   hca.QP
 
-	mu      sync.Mutex
-	cq      hca.CQ
-	qkey    verbs.QKey
-	chain   []verbs.Send // not yet posted
-	chainTo *Destination
-	// Sends are numbered; send n uses buffer n modulo the ring's size.
+	mu   sync.Mutex
+	cq   hca.CQ
+	qkey verbs.QKey
+	// Sends are numbered from 1, in the order of posting.
 	queued, completed uint64
+	controlSends      []uint64 // the latest from each buffer of the ring
+	nextControl       int
 	destinations      []*Destination // whose address handle exists
 	closing           int            // how many of those are closed
-	stuck             bool           // waiting for room has proved useless
 	failed            bool           // Fatal has been reported
 	done              [datagramChain]verbs.Completion
 }
 
 func (d *datagrams) open(recvCQ hca.CQ) (err error) {
-	cfg, depth := d.path.cfg, max(d.path.plan.datagrams, 1)
+	// Workers leave room for all that the ring holds, so no flood keeps out ARP.
+	d.controlSends = make([]uint64, d.path.plan.datagrams)
+	cfg, depth := d.path.cfg, max(d.path.plan.datagrams+len(d.controlSends), 1)
 	if d.cq, err = cfg.Device.CreateCQ(depth, nil); err != nil {
 		return err
 	}
@@ -141,7 +143,6 @@ func (p *Path) CollectDatagrams() (again bool) {
 	if d.closing == 0 {
 		return false
 	}
-	d.post()
 	d.collect()
 	d.destinations = slices.DeleteFunc(d.destinations, func(to *Destination) bool {
 		free := to.closed && to.lastSend <= d.completed && to.ah.Close() == nil
@@ -158,18 +159,8 @@ func (p *Path) SendDatagram(to *Destination, typ wire.EtherType, payload []byte)
 	d := p.datagrams
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.queue(to, typ, payload)
-	d.post()
-}
-
-// queue adds one datagram to the chain, or counts why it cannot.
-func (d *datagrams) queue(to *Destination, typ wire.EtherType, payload []byte) bool {
-	drops := &d.path.cfg.Stats.TxDrops
-	if to != d.chainTo || len(d.chain) == datagramChain {
-		d.post()
-	}
-	if d.room() == 0 {
-		d.post()
+	i, drops := d.nextControl, &p.cfg.Stats.TxDrops
+	if d.controlSends[i] > d.completed {
 		d.collect()
 	}
 	switch {
@@ -177,34 +168,54 @@ func (d *datagrams) queue(to *Destination, typ wire.EtherType, payload []byte) b
 		drops[stats.DropUnreachable].Add(1)
 	case len(payload) > to.mtu:
 		drops[stats.DropTooBig].Add(1)
-	case d.room() == 0:
+	case d.controlSends[i] > d.completed:
 		drops[stats.DropQueueFull].Add(1)
 	default:
-		ring := d.path.plan.datagrams
-		buf := d.buffer(d.path.plan.datagramReceives + int(d.queued%uint64(ring)))
+		buf := d.buffer(p.plan.datagramReceives + i)
 		wire.PutHeader(buf, typ)
 		n := wire.HeaderLen + copy(buf[wire.HeaderLen:], payload)
-		d.queued++
-		d.chainTo = to
-		d.chain = append(d.chain, verbs.Send{ID: verbs.WRID(d.queued), Buf: buf[:n], LKey: d.path.arena.lkey})
-		return true
+		d.post(to, []verbs.Send{{Buf: buf[:n], LKey: p.arena.lkey}})
+		d.controlSends[i], d.nextControl = d.queued, (i+1)%len(d.controlSends)
 	}
-	return false
 }
 
-func (d *datagrams) room() int { return d.path.plan.datagrams - int(d.queued-d.completed) }
+// postShared posts as much of a worker's chain as there is room for, and returns the number of
+// the last. It posts nothing unless the destination is still open.
+func (d *datagrams) postShared(to *Destination, chain []verbs.Send) (n int, last uint64, open bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if to.closed {
+		return 0, 0, false
+	}
+	if d.room() < len(chain) {
+		d.collect()
+	}
+	if n = min(len(chain), d.room()); n > 0 {
+		d.post(to, chain[:n])
+	}
+	return n, d.queued, true
+}
 
-func (d *datagrams) post() {
-	if len(d.chain) == 0 {
-		return
+func (d *datagrams) room() int { return max(d.path.plan.datagrams-int(d.queued-d.completed), 0) }
+
+func (d *datagrams) post(to *Destination, chain []verbs.Send) {
+	for i := range chain {
+		d.queued++
+		chain[i].ID = verbs.WRID(d.queued)
 	}
-	d.chain[len(d.chain)-1].Signaled = true
-	n, err := d.qp.PostSendTo(d.chainTo.ah, d.chainTo.qpn, d.qkey, d.chain)
-	d.chainTo.lastSend = d.queued
-	if err != nil {
-		d.fail(len(d.chain)-n, err)
+	chain[len(chain)-1].Signaled = true
+	to.lastSend = d.queued
+	if n, err := d.qp.PostSendTo(to.ah, to.qpn, d.qkey, chain); err != nil {
+		d.fail(len(chain)-n, err)
 	}
-	d.chain = d.chain[:0]
+}
+
+// poll returns the number of the last send that has left.
+func (d *datagrams) poll() uint64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.collect()
+	return d.completed
 }
 
 func (d *datagrams) collect() {
@@ -232,13 +243,4 @@ func (d *datagrams) fail(lost int, cause error) {
 		d.failed = true
 		d.path.outbox.post(Event{Type: Fatal, Err: fmt.Errorf("sending a datagram: %w", cause)})
 	}
-}
-
-// short reports whether the next packet's pieces might not all fit.
-func (d *datagrams) short() bool {
-	if d.room() < d.path.plan.datagrams/2 {
-		d.post()
-		d.collect()
-	}
-	return d.room() < d.path.plan.datagrams/2
 }

@@ -1,68 +1,94 @@
 package datapath
 
-import "time"
+import (
+	"time"
 
-// A datagram's completion does not depend on any peer, so when their queue runs short a
-// worker may stop reading, and look again after datagramRetryPeriod. Past datagramPatience
-// the port is stuck, and connections must not suffer for it.
-const datagramRetryPeriod, datagramPatience = 500 * time.Microsecond, 50 * time.Millisecond
+	"ipoibd/internal/report/stats"
+	"ipoibd/verbs"
+)
 
-// datagramSender is one sender's use of the UD queue pair, which all senders share under its lock.
+// minDatagramRetry is the soonest that a worker looks again for its datagrams' completions.
+const minDatagramRetry = 100 * time.Microsecond
+
+// datagramSender is one sender's use of the UD queue pair, which all senders share. Its datagrams
+// are made in its own send slots, and it takes the lock only to post and to poll. One send queue
+// serves every destination, since a datagram's completion depends on none.
 type datagramSender struct {
 	*half
-	ud          *datagrams
-	unflushed   bool      // this turn queued datagrams
-	short       bool      // and found their queue short
-	pausedSince time.Time // reading waits for room
+	ud       *datagrams
+	outbound sendQueue
+	chain    [datagramChain]verbs.Send
+
+	// The shared completion queue wakes nobody, so what waits for it waits for a timer.
+	retry   time.Duration
+	retryAt time.Time // zero: nothing waits
 }
 
-// lock and unlock enclose the pieces of one packet.
-func (s *datagramSender) lock() { s.ud.mu.Lock() }
-
-func (s *datagramSender) unlock() {
-	s.unflushed, s.short = true, s.ud.short()
-	s.ud.mu.Unlock()
+func newDatagramSender(pool *sendPool) datagramSender {
+	// Stuck connections must leave it enough to cut up a full packet, and to keep a link busy.
+	assured := max(pool.buffers.reserve/4, 2)
+	return datagramSender{
+		half: pool.half, ud: pool.path.datagrams, retry: minDatagramRetry,
+		outbound: newSendQueue(pool, pool.path.plan.datagrams, assured, 0),
+	}
 }
 
-// add queues one datagram, under the lock.
-func (s *datagramSender) add(to hop, bytes []byte) bool {
-	if !s.ud.queue(to.datagram, etherTypeOf(bytes), bytes) {
+// collect frees the datagrams that have left, and reports whether there were any.
+func (s *datagramSender) collect() bool {
+	q := &s.outbound
+	if q.posted == 0 {
 		return false
 	}
-	s.tally.carried(byDatagram, to.peer, 1, len(bytes), 1)
-	return true
-}
-
-// flush posts what this turn has queued.
-func (s *datagramSender) flush() {
-	if !s.unflushed {
-		return
+	var last *message
+	for m, completed := q.sent.head, s.ud.poll(); m != nil && m.sequence <= completed; m = m.next {
+		last = m
 	}
-	s.ud.mu.Lock()
-	defer s.ud.mu.Unlock()
-	s.ud.post()
-	s.unflushed = false
-}
-
-// backlogged reports whether reading should pause for the datagram queue.
-func (s *datagramSender) backlogged() bool {
-	if !s.short {
-		return false
+	if last != nil {
+		q.complete(last)
 	}
-	d := s.ud
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if s.pausedSince.IsZero() {
-		s.pausedSince = s.now
-	}
+	// The timer seeks the period at which some have left and some have not.
 	switch {
-	case !d.short():
-		d.stuck = false
-	case s.now.Sub(s.pausedSince) >= datagramPatience:
-		d.stuck = true
-	case !d.stuck:
+	case q.posted == 0:
+		s.retry = max(s.retry/2, minDatagramRetry)
+	case last == nil && !s.retryAt.IsZero() && !s.now.Before(s.retryAt):
+		s.retry = min(s.retry*2, sendCheckPeriod)
+	}
+	return last != nil
+}
+
+// flush posts what the window allows.
+func (s *datagramSender) flush() {
+	q := &s.outbound
+	q.schedule()
+	for q.ready.head != nil && s.post() {
+		continue
+	}
+	q.settle()
+	if s.retryAt = (time.Time{}); q.waiting() {
+		s.retryAt = s.now.Add(s.retry)
+	} else if q.empty() {
+		s.retry = minDatagramRetry
+	}
+}
+
+// post hands over one chain, and reports whether the queue pair had room for any of it.
+func (s *datagramSender) post() bool {
+	q := &s.outbound
+	to := q.ready.head.to
+	n, last, open := s.ud.postShared(to.datagram, q.chain(s.chain[:]))
+	if !open {
+		for q.ready.head != nil && q.ready.head.to == to {
+			q.dropFirst(&q.ready)
+			s.dropTx(stats.DropUnreachable)
+		}
 		return true
 	}
-	s.short, s.pausedSince = false, time.Time{}
-	return false
+	bytes := 0
+	for i := range n {
+		m := q.markSent()
+		m.sequence = last - uint64(n-1-i)
+		bytes += m.bytes
+	}
+	s.tally.carried(byDatagram, to.peer, n, bytes, n)
+	return n > 0
 }

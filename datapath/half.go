@@ -71,7 +71,7 @@ func (h *half) quiesce(c *Conn) {
 	}
 	c.phase = quiescing
 	c.leaveLane()
-	if c.queued == 0 {
+	if c.empty() {
 		h.halt(c, Quiet, nil)
 	}
 }

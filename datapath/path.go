@@ -220,7 +220,7 @@ func (p *Path) Moved() bool {
 func (p *Path) Usage() (receivePosted, sendInUse int) {
 	for _, w := range p.workers {
 		receivePosted += int(w.receiver.shared.posted.Load() + w.receiver.rings.posted.Load())
-		sendInUse += int(w.sender.transmitter.inUse.Load())
+		sendInUse += int(w.sender.slotsInUse.Load())
 	}
 	return receivePosted, sendInUse
 }

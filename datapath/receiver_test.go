@@ -155,12 +155,8 @@ func FuzzReceive(f *testing.F) {
 		l := a.connect(b, wire.Terms{MTU: 1500, Features: wire.Features(choices)}, addrB)
 		to := a.reach(b, verbs.MTU4096, addrB6)
 		a.sendRaw(l.out, frame)
-		d := a.datagrams
-		if d.queue(to, 0, nil) { // the whole datagram is the fuzzer's, header and all
-			buf := d.chain[0].Buf[:4096]
-			d.chain[0].Buf = buf[:copy(buf, frame)]
-			d.post()
-		}
+		buf := a.datagrams.buffer(a.plan.datagramReceives)[:4096] // the whole datagram is the fuzzer's, header and all
+		a.datagrams.post(to, []verbs.Send{{Buf: buf[:copy(buf, frame)], LKey: a.arena.lkey}})
 		a.run(time.Second)
 		for _, written := range b.queue.Received() {
 			p := written[packet.OffloadLen:]

@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"net/netip"
+	"time"
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/report/stats"
@@ -44,6 +45,7 @@ func (out *outgoing) passesWhole(terms wire.Terms) bool {
 type router struct {
 	*half
 	transmitter *transmitter
+	datagrams   *datagramSender
 	splitter    *splitter
 	icmp        *icmpSource
 
@@ -52,30 +54,37 @@ type router struct {
 	latest     route // forgotten when routes or hops change
 	unresolved map[netip.Addr]*parking
 	lot        parkingLot
+	classifier packet.Classifier
 }
 
-func newRouter(h *half, transmitter *transmitter, splitter *splitter, icmp *icmpSource) router {
+func newRouter(h *half, transmitter *transmitter, datagrams *datagramSender, splitter *splitter, icmp *icmpSource) router {
 	return router{
-		half: h, transmitter: transmitter, splitter: splitter, icmp: icmp,
+		half: h, transmitter: transmitter, datagrams: datagrams, splitter: splitter, icmp: icmp,
 		routes: &Routes{}, hops: map[netip.Addr]hop{}, unresolved: map[netip.Addr]*parking{},
 	}
 }
 
-func (r *router) forward(offload packet.Offload, bytes []byte) {
+// forward queues, parks or drops a packet. Only one that lies in the landing slot may be left
+// there instead, to be offered again by the time returned.
+func (r *router) forward(offload packet.Offload, bytes []byte) (waitUntil time.Time) {
 	header, ok := packet.Parse(bytes)
 	if !ok {
 		r.dropTx(stats.DropMalformed)
-		return
+		return waitUntil
 	}
 	out := outgoing{header: header, offload: offload, bytes: bytes}
 	if header.Destination != r.latest.destination && !r.lookUp(&out) {
-		return
+		return waitUntil
 	}
 	if to := r.latest.hop; to.datagram != nil {
-		r.splitter.sendDatagram(to, &out)
-	} else {
-		r.sendConnected(to.peer.laneOf(r.worker), &out)
+		return r.send(way{queue: &r.datagrams.outbound, hop: to}, wire.Terms{MTU: to.datagram.mtu}, &out)
 	}
+	l := r.latest.peer.laneOf(r.worker)
+	if l.conn == nil {
+		r.awaitConnection(l, parkedPacket{offload: offload, bytes: bytes})
+		return waitUntil
+	}
+	return r.send(way{queue: r.transmitter.queueOf(l.conn)}, l.conn.terms, &out)
 }
 
 // lookUp sets r.latest for a packet, or else parks or drops it.
@@ -112,16 +121,23 @@ func (r *router) lookUp(out *outgoing) bool {
 	return found
 }
 
-func (r *router) sendConnected(l *lane, out *outgoing) {
-	c := l.conn
-	switch {
-	case c == nil:
-		r.awaitConnection(l, parkedPacket{offload: out.offload, bytes: out.bytes})
-	case out.passesWhole(c.terms):
-		r.transmitter.queuePacket(c, out.offload, out.bytes)
-	default:
-		r.splitter.sendConnected(c, out)
+func (r *router) send(to way, terms wire.Terms, out *outgoing) (waitUntil time.Time) {
+	whole, pieces := out.passesWhole(terms), 1
+	if !whole {
+		pieces = out.offload.Segments(out.bytes) * (1 + (out.offload.WireLen(out.bytes)-1)/terms.MTU)
 	}
+	if to.queue.pool.landed(out.bytes) {
+		if waitUntil = to.queue.patience(len(out.bytes), pieces); !waitUntil.IsZero() {
+			return waitUntil
+		}
+	}
+	to.flow, to.whole = r.classifier.Flow(out.bytes), len(out.bytes)
+	if whole {
+		to.queue.addPacket(&to, out.offload, out.bytes)
+	} else {
+		r.splitter.finish(&to, terms.MTU, out)
+	}
+	return waitUntil
 }
 
 // sendFrame sends a frame that has no address to be routed by.

@@ -249,9 +249,9 @@ func TestAStuckDatagramQueueDoesNotStopReading(t *testing.T) {
 	a, b := pair(t, fake.Hardware, withDatagrams)
 	a.reach(b, verbs.MTU4096, addrB)
 	a.fabric.SetWire(fake.Wire{Delay: time.Minute})
-	a.send(a.plan.datagrams+7, 100)
-	if a.run(2 * datagramPatience); a.queue.Unread() != 0 {
+	sent := a.send(a.plan.SendSlots*messagesPerSlot, 100)
+	if a.run(burstTime); a.queue.Unread() != 0 {
 		t.Errorf("%d packets are unread", a.queue.Unread())
 	}
-	a.wantTxDrops(counts{"queue_full": 7})
+	a.wantTxDrops(counts{"queue_full": uint64(len(sent) / 2)}) // one queue's share is half
 }

@@ -62,12 +62,11 @@ func (t *thread) run() {
 		}
 
 		fds[queue].Fd = -1
-		switch {
-		case t.sender == nil:
-		case t.sender.paused():
-			keepTimersExact()
-		default:
+		if t.sender != nil && !t.sender.paused() {
 			fds[queue].Fd = int32(w.queue.FD())
+		}
+		if t.sender != nil && t.sender.timed() {
+			keepTimersExact()
 		}
 		if err := s.sleep(fds[:], now, t.deadline(), traffic.hotUntil()); err != nil {
 			w.fatal(fmt.Errorf("waiting for packets: %w", err))

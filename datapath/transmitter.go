@@ -3,99 +3,46 @@ package datapath
 import (
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"time"
 
-	"ipoibd/internal/packet"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )
 
-// maxBatchedPacket is the largest packet that is worth copying to share a message.
-const maxBatchedPacket = 32 << 10
-
-// sendCheckPeriod is how often acknowledgements are collected when nothing waits for them.
+// sendCheckPeriod is how often completions are collected when nothing waits for them.
 const sendCheckPeriod = 50 * time.Millisecond
 
-// transmitter packs packets into messages, posts those to outbound connections, and takes their
-// slots back as they are acknowledged.
+// postsPerSlot bounds what a worker has posted to all connections, and so its completion queue.
+// Each connection may post one message beyond that.
+const postsPerSlot = 4
+
+// transmitter posts the messages of outbound connections, and frees them as they are acknowledged.
 type transmitter struct {
 	*half
-	pool             sendPool
+	pool             *sendPool
 	busy             []*Conn // with messages queued
+	postsLeft        int
 	chain            [sendDepth]verbs.Send
-	strayCompletions bool         // a destroyed queue pair may have left some
-	inUse            atomic.Int32 // slots, for Path.Usage
+	strayCompletions bool // a destroyed queue pair may have left some
 }
 
-func (x *transmitter) init(h *half) {
-	x.half = h
-	x.pool.init(h.path.arena, h.path.plan.firstSendSlot(h.worker.number), h.path.plan.SendSlots)
+func newTransmitter(pool *sendPool) transmitter {
+	return transmitter{half: pool.half, pool: pool, postsLeft: postsPerSlot * pool.path.plan.SendSlots}
 }
 
-// sendQueue is an outbound connection's messages, oldest first. Those before unposted are
-// the adapter's.
-type sendQueue struct {
-	head, unposted, tail *message
-	queued, posted       int
-	inlineBytes          int
-	isBusy               bool      // in transmitter.busy
-	lastProgress         time.Time // when the queue was last empty or acknowledged
+// attach gives a connection its send queue.
+func (x *transmitter) attach(c *Conn) {
+	c.sendQueue = newSendQueue(x.pool, sendDepth, 1, c.terms.Features)
 }
 
-// admit reports whether c may take another slot. A quarter of the pool is kept for connections
-// that hold none, and of the rest one holds at most twice what is free. So a healthy peer finds
-// room beside many stuck ones, and nobody waits for a peer.
-func (x *transmitter) admit(c *Conn) bool {
-	free, reserve := len(x.pool.free), len(x.pool.messages)/4
-	if c.queued < 2*(free-reserve) || c.queued == 0 && free > 0 {
-		return true
+// queueOf returns c's send queue, for the caller to add to.
+func (x *transmitter) queueOf(c *Conn) *sendQueue {
+	if !c.isBusy {
+		c.isBusy = true
+		x.busy = append(x.busy, c)
 	}
-	x.dropTx(stats.DropQueueFull)
-	return false
-}
-
-// queuePacket adds an IP packet to c's queue. One that lies in the landing slot and starts a
-// message stays where it is; any other is copied.
-func (x *transmitter) queuePacket(c *Conn, offload packet.Offload, bytes []byte) bool {
-	extended := c.terms.Features.Has(wire.FeatureOffload | wire.FeatureBatch)
-	m := c.tail
-	shares := m != nil && m.open && len(bytes) <= maxBatchedPacket
-	if shares && offload.Partial() && m.coalesce(offload, bytes) {
-		x.count(stats.EventCoalesced)
-		return true
-	}
-	if shares && m.end+recordOverhead+len(bytes) <= maxMessage {
-		copy(m.buf[m.end+recordOverhead:], bytes)
-	} else {
-		if !x.admit(c) {
-			return false
-		}
-		m = x.pool.take()
-		if &bytes[0] == &x.pool.landing.buf[packetAt] {
-			m, x.pool.landing = x.pool.landing, m
-		} else {
-			copy(m.buf[packetAt:], bytes)
-		}
-		if extended {
-			m.start, m.end, m.open = 0, wire.HeaderLen, c.terms.Features.Has(wire.FeatureBatch)
-			wire.PutExtensionHeader(m.buf, wire.KindRecords)
-		} else {
-			m.start, m.end = packetAt-wire.HeaderLen, packetAt
-			wire.PutHeader(m.buf[m.start:], etherTypeOf(bytes))
-		}
-		x.enqueue(c, m)
-	}
-	if extended {
-		m.lastRecord = m.end
-		m.describeLast(offload, len(bytes))
-		m.end += recordOverhead
-	}
-	m.end += len(bytes)
-	m.packets++
-	m.bytes += len(bytes)
-	return true
+	return &c.sendQueue
 }
 
 // sendFrame sends a frame of the daemon's own, which only another ipoibd understands.
@@ -105,15 +52,14 @@ func (x *transmitter) sendFrame(c *Conn, frame []byte) {
 		x.dropTx(stats.DropUnknownType)
 	case len(frame) > wire.HeaderLen+c.terms.MTU:
 		x.dropTx(stats.DropTooBig)
-	case x.admit(c):
+	case x.queueFrame(c, frame):
 		c.used.Add(1)
-		x.queueFrame(c, frame)
 	}
 }
 
 func (x *transmitter) probe(c *Conn) {
 	// With messages in flight, their fate tells as much.
-	if c.phase == running && c.queued == 0 && len(x.pool.free) > 0 {
+	if c.phase == running && c.empty() && !x.pool.exhausted() {
 		var frame [wire.HeaderLen]byte
 		wire.PutExtensionHeader(frame[:], wire.KindProbe)
 		x.queueFrame(c, frame[:])
@@ -121,95 +67,47 @@ func (x *transmitter) probe(c *Conn) {
 	}
 }
 
-func (x *transmitter) queueFrame(c *Conn, frame []byte) {
-	m := x.pool.take()
-	m.start, m.end = 0, copy(m.buf, frame)
-	x.enqueue(c, m)
-}
+func (x *transmitter) queueFrame(c *Conn, frame []byte) bool { return x.queueOf(c).addFrame(frame) }
 
-func (x *transmitter) enqueue(c *Conn, m *message) {
-	if c.tail == nil {
-		c.head, c.lastProgress = m, x.now
-	} else {
-		c.tail.next = m
-	}
-	if c.unposted == nil {
-		c.unposted = m
-	}
-	c.tail = m
-	c.queued++
-	if !c.isBusy {
-		c.isBusy = true
-		x.busy = append(x.busy, c)
-	}
-}
-
-// dequeue frees c's oldest message, and returns how many packets it held.
-func (x *transmitter) dequeue(c *Conn) (packets int) {
-	m := c.head
-	if m == c.unposted {
-		c.unposted = m.next
-	} else {
-		c.posted--
-	}
-	if c.head = m.next; c.head == nil {
-		c.tail = nil
-	}
-	c.queued--
-	packets = m.packets
-	m.next, m.packets, m.bytes, m.open = nil, 0, 0, false
-	x.pool.free = append(x.pool.free, m)
-	return packets
-}
-
-// flush posts what this turn has queued, one chain for each connection. Silence counts as a
+// flush posts what the windows allow, one chain for each connection. Silence counts as a
 // stall only once every acknowledgement has been collected: the pause may have been our own.
 func (x *transmitter) flush(allAcknowledged bool) {
-	if len(x.busy) == 0 {
-		return
-	}
 	stallTimeout := x.path.cfg.StallTimeout
 	x.busy = slices.DeleteFunc(x.busy, func(c *Conn) bool {
 		switch {
 		case c.phase > quiescing:
-		case c.queued == 0 && c.phase == quiescing:
+		case c.empty() && c.phase == quiescing:
 			x.halt(c, Quiet, nil)
-		case allAcknowledged && c.posted > 0 && stallTimeout > 0 && x.now.Sub(c.lastProgress) >= stallTimeout:
+		case allAcknowledged && c.posted > 0 && stallTimeout > 0 && x.now.Sub(c.window.progressAt) >= stallTimeout:
 			x.halt(c, Stalled, fmt.Errorf("the peer took nothing for %v: it is frozen, overloaded or cut off", stallTimeout))
-		case c.unposted != nil:
+		case c.waiting():
 			x.post(c)
 		}
-		c.isBusy = c.queued > 0
+		c.settle()
+		c.isBusy = !c.empty()
 		return !c.isBusy
 	})
-	x.inUse.Store(int32(len(x.pool.messages) - 1 - len(x.pool.free)))
 }
 
 func (x *transmitter) post(c *Conn) {
-	chain := x.chain[:0]
-	for m := c.unposted; m != nil && c.posted+len(chain) < sendDepth; m = m.next {
-		chain = append(chain, verbs.Send{
-			ID:  tag{request: requestSend, generation: c.generation, conn: c.index, slot: m.slot}.id(),
-			Buf: m.buf[m.start:m.end], LKey: x.path.arena.lkey, Inline: m.end-m.start <= c.inlineBytes,
-		})
-	}
-	if len(chain) == 0 {
+	c.schedule()
+	room := min(max(x.postsLeft, 1-c.posted), sendDepth)
+	if room <= 0 || c.ready.head == nil {
 		return
 	}
-	// The last completion speaks for those before it.
-	chain[len(chain)-1].Signaled = true
-	if c.posted == 0 {
-		c.lastProgress = x.now
+	chain := c.chain(x.chain[:room])
+	for i, m := 0, c.ready.head; i < len(chain); i, m = i+1, m.next {
+		chain[i].ID = tag{request: requestSend, generation: c.generation, conn: c.index, slot: m.number}.id()
+		chain[i].Inline = len(chain[i].Buf) <= c.inlineBytes
 	}
 	n, err := c.qp.PostSend(chain)
 
 	var packets, bytes int
 	for range n {
-		m := c.unposted
+		m := c.markSent()
 		packets, bytes = packets+m.packets, bytes+m.bytes
-		m.open, c.unposted = false, m.next
 	}
-	c.posted += n
+	x.postsLeft -= n
 	if packets > 0 {
 		c.used.Add(1)
 		x.tally.carried(byConnection, c.peer, packets, bytes, n)
@@ -221,7 +119,7 @@ func (x *transmitter) post(c *Conn) {
 
 // waiting reports whether anything waits for an acknowledgement.
 func (x *transmitter) waiting() bool {
-	return slices.ContainsFunc(x.busy, func(c *Conn) bool { return c.unposted != nil || c.phase != running })
+	return slices.ContainsFunc(x.busy, func(c *Conn) bool { return c.waiting() || c.phase != running })
 }
 
 // collect handles one batch of acknowledgements, and returns its size.
@@ -240,17 +138,17 @@ func (x *transmitter) collect() int {
 func (x *transmitter) completed(done *verbs.Completion) {
 	t := tagOf(done.ID)
 	c := x.conns.of(t)
-	if c == nil {
+	var m *message
+	if c != nil {
+		m = c.sent.find(t.slot)
+	}
+	if m == nil {
 		x.stats.Count(stats.EventStaleCompletion)
 		return
 	}
 	// A request that fails always completes, so the unsignalled ones before it succeeded.
-	m := &x.pool.messages[t.slot-x.pool.first]
-	for c.head != m {
-		x.dequeue(c)
-	}
-	packets := x.dequeue(c)
-	c.lastProgress = x.now
+	packets := m.packets
+	x.postsLeft += c.complete(m)
 	if done.Status == verbs.StatusSuccess {
 		c.heard.Add(1)
 	} else {
@@ -262,20 +160,17 @@ func (x *transmitter) completed(done *verbs.Completion) {
 	}
 }
 
-// release takes back the slots of a destroyed queue pair.
+// release takes back the messages of a destroyed queue pair.
 func (x *transmitter) release(c *Conn) {
 	x.strayCompletions = x.strayCompletions || c.posted > 0
-	for c.head != nil {
-		x.stats.TxDrops[stats.DropConnectionLost].Add(uint64(x.dequeue(c)))
-	}
+	x.postsLeft += c.posted
+	x.stats.TxDrops[stats.DropConnectionLost].Add(uint64(c.dropAll()))
 }
 
-// heldPackets returns how many packets are not known to have arrived.
-func (x *transmitter) heldPackets() (n int) {
+// abandon returns how many packets are not known to have arrived.
+func (x *transmitter) abandon() (packets int) {
 	for _, c := range x.busy {
-		for m := c.head; m != nil; m = m.next {
-			n += m.packets
-		}
+		packets += c.dropAll()
 	}
-	return n
+	return packets
 }

@@ -43,7 +43,7 @@ groups:
       # The reasons left out are part of normal work, or the fault of whoever sent the packet.
       - alert: IpoibdDroppingPackets
         expr: |
-          sum without (reason) (rate(ipoibd_dropped_packets_total{reason!~"own_multicast|no_multicast|no_peer|too_big|unresolved"}[5m]))
+          sum without (reason) (rate(ipoibd_dropped_packets_total{reason!~"own_multicast|no_multicast|no_peer|queue_delay|too_big|unresolved"}[5m]))
             > 1 + 0.01 * sum without (transport) (rate(ipoibd_packets_total[5m]))
         for: 10m
         labels: {severity: warning}

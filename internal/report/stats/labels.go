@@ -28,6 +28,7 @@ const (
 	DropControlFull                 // too many ARP, ND or echo frames were waiting
 	DropInterface                   // the TUN device refused it
 	DropShutdown                    // it was waiting when the fabric or the daemon went away
+	DropQueueDelay                  // its flow's queue stood too long, and it could not be marked
 	dropCount
 )
 
@@ -36,7 +37,7 @@ func (d Drop) String() string {
 		"malformed", "no_peer", "unresolved", "unreachable", "pending_full", "queue_full", "too_big",
 		"multicast_too_big", "no_multicast", "connection_lost", "send_failed", "table_full",
 		"unknown_type", "oversized", "spoofed_source", "not_allowed", "own_multicast",
-		"stale_connection", "control_full", "interface", "shutdown",
+		"stale_connection", "control_full", "interface", "shutdown", "queue_delay",
 	}[d]
 }
 
@@ -165,6 +166,7 @@ const (
 	EventFragmented                     // a packet was fragmented
 	EventSegmented                      // an offloaded packet was cut up in software
 	EventCoalesced                      // a TCP packet was made part of the one before it
+	EventCongestionMarked               // a packet was marked, as its flow's queue stood too long
 	EventDuplicateAddress               // another node claimed one of our addresses
 	EventJoinFailed                     // a multicast group could not be joined
 	EventMalformedMAD                   // a management datagram was ignored
@@ -182,7 +184,8 @@ func (e Event) String() string {
 		"backlog_full", "request_dropped", "data_before_rtu", "dial_timeout", "dial_deferred",
 		"connection_limit", "unexpected_signal", "last_wqe_timeout", "stale_completion",
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
-		"fragmented", "segmented", "coalesced", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
+		"fragmented", "segmented", "coalesced", "congestion_marked",
+		"duplicate_address", "join_failed", "malformed_mad", "cm_resend",
 		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested",
 	}[e]
 }
