@@ -63,15 +63,26 @@ func sourceGID(grh []byte) verbs.GID {
 	return verbs.GIDFromAddr(netip.AddrFrom4([4]byte(grh[32:36])))
 }
 
-func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
+func (r *datagramReceiver) completed(t tag, done *polled) {
 	if done.Status != verbs.StatusSuccess {
 		countError(r.stats, done.Status)
 		r.worker.fatal(fmt.Errorf("the datagram queue pair failed: %v", done.Status))
 		return
 	}
 	r.spent = append(r.spent, t.slot)
+	if done.left != 0 {
+		r.deliver(t, done)
+	}
+}
+
+// frame returns a received datagram without the room for its GRH.
+func (r *datagramReceiver) frame(t tag, done *polled) []byte {
+	return r.ud.buffer(int(t.slot))[min(done.Len, verbs.GRHLen):done.Len]
+}
+
+func (r *datagramReceiver) deliver(t tag, done *polled) {
 	buf := r.ud.buffer(int(t.slot))[:done.Len]
-	typ, _, ok := wire.ParseHeader(buf[min(len(buf), verbs.GRHLen):])
+	typ, _, ok := wire.ParseHeader(r.frame(t, done))
 	if !ok {
 		r.dropRx(stats.DropMalformed)
 		return
@@ -81,7 +92,7 @@ func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
 	if done.HasGRH {
 		sender = Sender{GID: sourceGID(buf), QPN: done.SourceQPN}
 	}
-	in := arrival{peer: r.senders[sender], from: sender.GID, fromLID: done.SourceLID}
+	in := arrival{origin: origin{byDatagram, r.senders[sender]}, from: sender.GID, fromLID: done.SourceLID}
 	switch {
 	case sender == Sender{GID: r.path.cfg.Binding.GID.GID, QPN: r.ud.qp.QPN()}:
 		r.dropRx(stats.DropOwnMulticast)
@@ -93,5 +104,5 @@ func (r *datagramReceiver) completed(t tag, done *verbs.Completion) {
 		return
 	}
 	r.unpacker.plain(&in, typ, buf[verbs.GRHLen+wire.HeaderLen-packet.OffloadLen:])
-	r.tally.carried(byDatagram, in.peer, in.packets, in.bytes, 1)
+	r.tally.carried(byDatagram, in.peer, 0, 0, 1)
 }

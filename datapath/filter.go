@@ -13,19 +13,19 @@ import (
 // filter decides where a received packet goes: to the host, to the control goroutine, or nowhere.
 type filter struct {
 	*half
+	joiner *joiner
 	routes *Routes
 }
 
-// arrival is a message being delivered: where it came from, and what it has yielded.
+// arrival is a message being delivered, and where it came from.
 type arrival struct {
-	peer           *Peer     // nil for a datagram from a stranger
-	from           verbs.GID // of a datagram with a GRH
-	fromLID        verbs.LID // of a datagram
-	controlOnly    bool      // the sender is unknown, so it may only introduce itself
-	packets, bytes int
+	origin
+	from        verbs.GID // of a datagram with a GRH
+	fromLID     verbs.LID // of a datagram
+	controlOnly bool      // the sender is unknown, so it may only introduce itself
 }
 
-// deliver checks the IP packet behind record's first bytes, and writes it to the host.
+// deliver checks the IP packet behind record's first bytes, and passes it on to the host.
 func (f *filter) deliver(in *arrival, offload packet.Offload, record []byte) {
 	bytes := record[packet.OffloadLen:]
 	header, ok := packet.Parse(bytes)
@@ -44,11 +44,7 @@ func (f *filter) deliver(in *arrival, offload packet.Offload, record []byte) {
 	case in.from != verbs.GID{} && !f.portOwns(in.from, header):
 		f.dropRx(stats.DropSpoofed)
 	default:
-		offload.Put(record)
-		if f.write(record) {
-			in.packets++
-			in.bytes += len(bytes)
-		}
+		f.joiner.add(in.origin, offload, record)
 	}
 }
 

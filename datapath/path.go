@@ -21,7 +21,8 @@ import (
 
 // Queue is one queue of a TUN device. Each packet has a virtio-net header in front.
 // Neither call blocks: Read fails with EAGAIN when nothing waits, and both with
-// os.ErrClosed once the device is gone.
+// os.ErrClosed once the device is gone. It is given offloaded UDP only if it has a method
+// UDPOffload() bool that says so, as tun.Queue does.
 type Queue interface {
 	Read([]byte) (int, error)
 	Write([]byte) (int, error)
@@ -34,6 +35,8 @@ type Config struct {
 	Binding hca.Binding
 	Queues  []Queue // one for each worker
 	Budget
+	// Join has packets that continue one another written to a Queue as one, with an offload header.
+	Join bool
 	// SplitWorkers gives each worker two threads, one to send and one to receive.
 	SplitWorkers bool
 	// ForceSRQ fails where there is no SRQ, ForceRings does not try one.

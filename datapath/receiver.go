@@ -16,27 +16,34 @@ const repostPeriod = 50 * time.Millisecond
 // receiver is the half of a worker that writes to the host. It owns the inbound connections and
 // their buffers. A message goes through its pieces from left to right:
 //
-//	sharedQueue, ringPool or datagramReceiver → unpacker → filter
+//	backlog → sharedQueue, ringPool or datagramReceiver → unpacker → filter → joiner
 //
 // See half for what it shares with the sender.
 type receiver struct {
 	half
+	backlog   backlog
 	shared    sharedQueue // if the Plan has SRQs
 	rings     ringPool    // if not
 	datagrams datagramReceiver
 	unpacker  unpacker
 	filter    filter
+	joiner    joiner
 }
 
 func (r *receiver) init(w *Worker) {
 	h, plan := &r.half, w.path.plan
 	h.init(w, inbound, plan.InboundLimit)
-	r.filter = filter{half: h, routes: &Routes{}}
+	r.backlog.init(plan.ReceiveSlots + plan.datagramReceives)
+	r.joiner.init(h)
+	r.filter = filter{half: h, joiner: &r.joiner, routes: &Routes{}}
 	r.unpacker = unpacker{half: h, filter: &r.filter}
 	r.datagrams = datagramReceiver{half: h, ud: w.path.datagrams, unpacker: &r.unpacker, filter: &r.filter, senders: map[Sender]*Peer{}}
 	if plan.SRQ {
 		r.shared.init(h, &r.unpacker)
-		h.reaper.release = r.shared.release
+		h.reaper.release = func(c *Conn, how stats.Reap) {
+			r.backlog.disown(c.qp.QPN())
+			r.shared.release(c, how)
+		}
 	} else {
 		r.rings.init(h, &r.unpacker)
 		h.reaper.release = func(c *Conn, _ stats.Reap) { r.rings.release(c) }
@@ -67,7 +74,7 @@ func (r *receiver) turn(now time.Time) (more bool) {
 	if !r.beginTurn(now) {
 		return false
 	}
-	more = r.collect() == pollBatch
+	r.collect()
 	if r.reaper.aboutToForce() {
 		r.catchUp()
 	}
@@ -75,18 +82,22 @@ func (r *receiver) turn(now time.Time) (more bool) {
 	if deadline.Due(r.shared.auditAt, now) {
 		r.shared.audit()
 	}
-	return more
+	return r.backlog.len() > 0
 }
 
-// collect handles one batch of completions and posts their buffers again.
-func (r *receiver) collect() int {
-	batch := r.completions.poll()
-	if len(batch) > 0 {
+// collect handles one batch of completions and posts their buffers again. It reports whether there were any.
+func (r *receiver) collect() bool {
+	if r.backlog.fill(&r.completions) {
 		// A connection's Start was posted before its REP, so before any of this was sent.
 		r.mailbox.obey()
 	}
-	for i := range batch {
-		done := &batch[i]
+	found := r.backlog.len() > 0
+	if r.backlog.cost > writeBatchBytes {
+		r.serveSparseFlows()
+	}
+	for left := writeBatchBytes; left > 0 && r.backlog.len() > 0; {
+		done := r.backlog.pop()
+		left -= done.cost()
 		switch t := tagOf(done.ID); t.request {
 		case requestSharedRecv:
 			r.shared.completed(t, done)
@@ -98,6 +109,7 @@ func (r *receiver) collect() int {
 			r.reaper.markerCompleted(t)
 		}
 	}
+	r.joiner.flush()
 	if len(r.shared.unposted) > 0 {
 		_ = r.shared.post() // what is refused stays listed, for the next turn
 	}
@@ -105,20 +117,57 @@ func (r *receiver) collect() int {
 		r.datagrams.post()
 	}
 	r.rings.post()
-	return len(batch)
+	return found
+}
+
+// serveSparseFlows delivers the packets that need not wait behind the rest of the backlog.
+func (r *receiver) serveSparseFlows() {
+	b, allowance := &r.backlog, writeBatchBytes
+	for ; b.seen < b.tail; b.seen++ {
+		done := b.at(b.seen)
+		if done.Status != verbs.StatusSuccess {
+			continue
+		}
+		var c *Conn
+		t := tagOf(done.ID)
+		switch t.request {
+		case requestSharedRecv:
+			c = r.shared.connOf(t, done)
+		case requestRingRecv:
+			c = r.conns.of(t)
+		case requestDatagramRecv:
+			if b.search(r.datagrams.frame(t, done), &allowance) != 0 {
+				r.datagrams.deliver(t, done)
+				done.left = 0
+			}
+		}
+		if c == nil {
+			continue
+		}
+		may := &allowance
+		if c.heard.Load() == 0 {
+			may = new(int) // FirstData comes first
+		}
+		buf := r.path.arena.received(t.slot, done)
+		if sparse := b.search(buf[frameAt:], may); sparse != 0 {
+			r.unpacker.unpack(c, buf, sparse)
+			done.left = ^sparse
+		}
+	}
+	r.joiner.flush()
 }
 
 // catchUp handles the receives that have completed so far. It comes before a queue pair is
 // destroyed undrained, because some adapters take its completions away with it.
 func (r *receiver) catchUp() {
-	for left := r.path.plan.recvCQSize(); left > 0 && r.collect() == pollBatch; {
-		left -= pollBatch
+	for end := r.backlog.tail + position(r.path.plan.recvCQSize()); r.backlog.head < end && r.collect(); {
+		continue
 	}
 }
 
 // prepareSleep asks to be woken by the next completion, and reports whether one slipped in before.
 func (r *receiver) prepareSleep() (busy bool) {
-	return !r.completions.armed && r.completions.arm() && r.collect() > 0
+	return !r.completions.armed && r.completions.arm() && r.collect()
 }
 
 func (r *receiver) deadline() time.Time {
@@ -135,11 +184,11 @@ func (r *receiver) abandon() {
 	if r.completions.cq == nil {
 		return
 	}
-	for batch := r.completions.poll(); len(batch) > 0; batch = r.completions.poll() {
-		for _, done := range batch {
-			if request := tagOf(done.ID).request; done.Status == verbs.StatusSuccess && request != requestMarker && request != requestDrainQPMarker {
-				r.dropRx(stats.DropShutdown)
-			}
+	for r.backlog.len() > 0 || r.backlog.fill(&r.completions) {
+		done := r.backlog.pop()
+		request := tagOf(done.ID).request
+		if done.Status == verbs.StatusSuccess && done.left != 0 && request != requestMarker && request != requestDrainQPMarker {
+			r.dropRx(stats.DropShutdown)
 		}
 	}
 }

@@ -38,6 +38,7 @@ func garbageFrames() []garbage {
 		{"an echo not agreed", 0, wire.EchoFrame(wire.KindEchoRequest, 1, 8), "unknown_type"},
 		{"records not agreed", 0, recordsOf(record), "unknown_type"},
 		{"offload not agreed", wire.FeatureBatch, recordsOf(tso(2, 100)), "unknown_type"},
+		{"UDP offload not agreed", all, recordsOf(udpTrain(1, 2, 100)), "unknown_type"},
 		{"no record", all, recordsOf(), "malformed"},
 		{"a cut record", all, recordsOf(record)[:50], "malformed"},
 		{"a record without a packet", all, recordsOf(record[:9]), "malformed"},
@@ -151,7 +152,7 @@ func FuzzReceive(f *testing.F) {
 	f.Add(recordsOf(tso(2, 100), withOffload(packet.Offload{}, udp(addrA6, addrB6, 60))), uint8(0xff))
 	f.Fuzz(func(t *testing.T, frame []byte, choices uint8) {
 		frame = frame[:min(len(frame), maxMessage)]
-		a, b := pair(t, fake.RXE612, withDatagrams, func(cfg *Config) { cfg.Memory, cfg.ForceRings = 2*mib, choices&8 != 0 })
+		a, b := pair(t, fake.RXE612, withDatagrams, withJoining, withHostTakingUDP, func(cfg *Config) { cfg.Memory, cfg.ForceRings = 2*mib, choices&8 != 0 })
 		l := a.connect(b, wire.Terms{MTU: 1500, Features: wire.Features(choices)}, addrB)
 		to := a.reach(b, verbs.MTU4096, addrB6)
 		a.sendRaw(l.out, frame)

@@ -91,12 +91,12 @@ func (p *ringPool) post() {
 	p.refill = p.refill[:0]
 }
 
-func (p *ringPool) completed(t tag, done *verbs.Completion) {
+func (p *ringPool) completed(t tag, done *polled) {
 	c := p.conns.of(t)
 	if c == nil {
 		// Its slot went back when the queue pair was destroyed, and may be another's by now.
 		p.stats.Count(stats.EventStaleCompletion)
-		if done.Status == verbs.StatusSuccess {
+		if done.Status == verbs.StatusSuccess && done.left != 0 {
 			p.dropRx(stats.DropStale)
 		}
 		return

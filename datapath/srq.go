@@ -120,7 +120,15 @@ func (q *sharedQueue) attach(c *Conn) {
 	q.byQPN[c.qp.QPN()] = c
 }
 
-func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
+// connOf returns the connection that a completion belongs to, or nil if either is stale.
+func (q *sharedQueue) connOf(t tag, done *polled) *Conn {
+	if q.buffers[t.slot-q.first].generation != t.generation {
+		return nil
+	}
+	return q.byQPN[done.QPN]
+}
+
+func (q *sharedQueue) completed(t tag, done *polled) {
 	b := &q.buffers[t.slot-q.first]
 	if b.generation != t.generation {
 		q.stats.Count(stats.EventStaleCompletion)
@@ -130,7 +138,7 @@ func (q *sharedQueue) completed(t tag, done *verbs.Completion) {
 	if c := q.byQPN[done.QPN]; c != nil {
 		c.clearedUpTo = b.posted
 		q.unpacker.received(c, t.slot, done)
-	} else if done.Status == verbs.StatusSuccess {
+	} else if done.Status == verbs.StatusSuccess && done.left != 0 {
 		q.dropRx(stats.DropStale)
 	}
 	q.takeBack(t.slot)

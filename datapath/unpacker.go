@@ -19,6 +19,9 @@ func (a arena) receiveRequest(t tag) verbs.Recv {
 	return verbs.Recv{ID: t.id(), Buf: a.slot(t.slot)[frameAt:], LKey: a.lkey}
 }
 
+// received returns a slot up to the end of the frame that has landed in it.
+func (a arena) received(s slot, done *polled) []byte { return a.slot(s)[:frameAt+int(done.Len)] }
+
 // unpacker takes messages apart into packets for the filter, by the terms of their connection.
 type unpacker struct {
 	*half
@@ -26,7 +29,7 @@ type unpacker struct {
 }
 
 // received handles a receive of c that completed, and reports whether it carried traffic.
-func (u *unpacker) received(c *Conn, s slot, done *verbs.Completion) (traffic bool) {
+func (u *unpacker) received(c *Conn, s slot, done *polled) (traffic bool) {
 	if done.Status != verbs.StatusSuccess {
 		// SoftRoCE does not name the cause of a message that is too long.
 		if done.Status == verbs.StatusLocalLength ||
@@ -39,9 +42,19 @@ func (u *unpacker) received(c *Conn, s slot, done *verbs.Completion) (traffic bo
 	if c.heard.Add(1) == 1 {
 		u.path.outbox.post(Event{Type: FirstData, Conn: c})
 	}
-	buf := u.path.arena.slot(s)[:frameAt+int(done.Len)]
+	if done.left != 0 && !u.unpack(c, u.path.arena.received(s, done), done.left) {
+		return false
+	}
+	c.used.Add(1)
+	u.tally.carried(byConnection, c.peer, 0, 0, 1)
+	return true
+}
+
+// unpack delivers the chosen records of the frame in a slot, or all of another kind of frame, and
+// reports whether that is traffic.
+func (u *unpacker) unpack(c *Conn, buf []byte, chosen recordSet) (traffic bool) {
 	frame := buf[frameAt:]
-	in := arrival{peer: c.peer}
+	in := arrival{origin: origin{byConnection, c.peer}}
 	typ, payload, ok := wire.ParseHeader(frame)
 	switch {
 	case !ok:
@@ -51,30 +64,32 @@ func (u *unpacker) received(c *Conn, s slot, done *verbs.Completion) (traffic bo
 		if kind == wire.KindProbe && c.terms.Features.Has(wire.FeatureProbe) {
 			return false
 		}
-		u.extension(c, &in, kind, payload)
+		u.extension(c, &in, kind, payload, chosen)
 	case len(payload) > c.terms.MTU:
 		u.dropRx(stats.DropOversized)
 	default:
 		u.plain(&in, typ, buf[packetAt-packet.OffloadLen:])
 	}
-	c.used.Add(1)
-	u.tally.carried(byConnection, c.peer, in.packets, in.bytes, 1)
 	return true
 }
 
-func (u *unpacker) extension(c *Conn, in *arrival, kind wire.Kind, payload []byte) {
+func (u *unpacker) extension(c *Conn, in *arrival, kind wire.Kind, payload []byte, chosen recordSet) {
 	features := c.terms.Features
 	switch {
 	case kind == wire.KindRecords && features.Has(wire.FeatureOffload|wire.FeatureBatch):
-		for more := true; more; more = len(payload) > 0 {
+		for i := 0; i == 0 || len(payload) > 0; i++ {
 			record, rest, ok := wire.NextRecord(payload)
 			if !ok {
-				u.dropRx(stats.DropMalformed)
+				if chosen.has(lastRecord) {
+					u.dropRx(stats.DropMalformed)
+				}
 				return
 			}
 			offload := packet.ParseOffload(record)
 			switch {
-			case offload != packet.Offload{} && !features.Has(wire.FeatureOffload):
+			case !chosen.has(i):
+			case offload != packet.Offload{} && !features.Has(wire.FeatureOffload),
+				offload.GSOType == packet.GSOUDP && !features.Has(wire.FeatureUDPOffload):
 				u.dropRx(stats.DropUnknownType)
 			case offload.WireLen(record[packet.OffloadLen:]) > c.terms.MTU:
 				u.dropRx(stats.DropOversized)
@@ -92,7 +107,7 @@ func (u *unpacker) extension(c *Conn, in *arrival, kind wire.Kind, payload []byt
 		default:
 			u.path.outbox.post(Event{Type: Echo, Peer: c.peer, EchoKind: kind, EchoID: id, EchoSize: len(payload)})
 		}
-	default:
+	case chosen.has(lastRecord):
 		u.dropRx(stats.DropUnknownType)
 	}
 }

@@ -96,7 +96,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 	n.peers.init()
 	var err error
 	n.path, err = datapath.New(datapath.Config{
-		Device: n.Device, Binding: n.Binding, Queues: n.Queues, SplitWorkers: n.SplitWorkers,
+		Device: n.Device, Binding: n.Binding, Queues: n.Queues, SplitWorkers: n.SplitWorkers, Join: cfg.Offload,
 		Budget: datapath.Budget{
 			Memory: cfg.Memory, LockLimit: n.LockLimit,
 			ReceiveBuffers: cfg.ReceiveBuffers, MaxConnections: cfg.MaxConnections,

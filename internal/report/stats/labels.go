@@ -176,6 +176,7 @@ const (
 	EventInterfaceRepaired              // the TUN device was put back in order
 	EventMADUnsent                      // a message of our own CM never left
 	EventPathRequested                  // a path was asked for
+	EventJoined                         // a received packet was written as part of the one before it
 	eventCount
 )
 
@@ -186,6 +187,6 @@ func (e Event) String() string {
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
 		"fragmented", "segmented", "coalesced", "congestion_marked",
 		"duplicate_address", "join_failed", "malformed_mad", "cm_resend",
-		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested",
+		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested", "joined",
 	}[e]
 }

@@ -1,0 +1,120 @@
+package datapath
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"ipoibd/internal/testing/fake"
+	"ipoibd/verbs"
+)
+
+// numbered returns the nth packet of the flow from a port.
+func numbered(port uint16, n, size int) []byte {
+	p := udp(addrA, addrB, size)
+	binary.BigEndian.PutUint16(p[20:], port)
+	binary.BigEndian.PutUint32(p[size-4:], uint32(n))
+	return p
+}
+
+// sendMessages has each message arrive while b is frozen, and returns all their packets.
+func sendMessages(a, b *end, c *Conn, messages [][][]byte) (sent [][]byte) {
+	b.whileFrozen(func() {
+		for _, packets := range messages {
+			a.sendRaw(c, recordsOfPackets(packets...))
+			a.settle()
+		}
+	})
+	return slices.Concat(messages...)
+}
+
+func TestASparseFlowGoesAheadOfTheBacklog(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode func(*Config)) {
+		a, b := pair(t, fake.Hardware, mode)
+		l := a.connect(b, extended)
+		sendMessages(a, b, l.out, [][][]byte{{numbered(1, 0, 100)}})
+		b.packets()
+
+		var messages [][][]byte
+		for i := range 10 {
+			messages = append(messages, [][]byte{numbered(1, i, 60000)})
+		}
+		sharing, alone := numbered(2, 0, 100), numbered(3, 0, 100)
+		messages[9] = append(messages[9], numbered(1, 10, 100), sharing)
+		sent := sendMessages(a, b, l.out, append(messages, [][]byte{alone}))
+		got := b.packets()
+		if !bytes.Equal(got[0], sharing) || !bytes.Equal(got[1], alone) {
+			t.Errorf("the first packets have %d and %d bytes", len(got[0]), len(got[1]))
+		}
+		wantFlowsInOrder(t, got, sent)
+		if received := &l.from.Flow.Received; received.Packets.Load() != 14 || received.Messages.Load() != 12 {
+			t.Errorf("counted %d packets in %d messages", received.Packets.Load(), received.Messages.Load())
+		}
+	})
+}
+
+func TestASparseFlowGoesAheadOfDatagrams(t *testing.T) {
+	a, b := pair(t, fake.Hardware, withDatagrams)
+	a.reach(b, verbs.MTU4096, addrB)
+	var sent [][]byte
+	b.whileFrozen(func() {
+		for i := range 201 {
+			sent = append(sent, numbered(uint16(i/200), i, 4000))
+			a.queue.Send(sent[i])
+			a.settle()
+		}
+	})
+	got := b.packets()
+	if !bytes.Equal(got[1], sent[200]) { // the other flow's first is as good as sparse
+		t.Error("the lone packet waited")
+	}
+	wantFlowsInOrder(t, got, sent)
+}
+
+func TestNothingGoesAheadOfAFragment(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	l := a.connect(b, extended)
+	sendMessages(a, b, l.out, [][][]byte{{numbered(1, 0, 100)}})
+	b.packets()
+	later := numbered(9, 0, 60000)
+	later[6], later[7] = 0, 1
+	b.wantPackets(sendMessages(a, b, l.out, append(slices.Repeat([][][]byte{{later}}, 8), [][]byte{numbered(2, 0, 100)}))...)
+}
+
+func TestTheBacklogKeepsEachFlowInOrder(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	l := a.connect(b, extended)
+	rng := rand.New(rand.NewPCG(4391, 4755))
+	for round := range 10 {
+		messages := make([][][]byte, 60)
+		for i := range messages {
+			for n := range []int{1, 3, 100}[rng.IntN(3)] {
+				size := 40 + rng.IntN(100)
+				if n == 0 && rng.IntN(2) == 0 {
+					size = 40000
+				}
+				messages[i] = append(messages[i], numbered(uint16(rng.IntN(1<<round)), i<<8|n, size))
+			}
+		}
+		sent := sendMessages(a, b, l.out, messages)
+		wantFlowsInOrder(t, b.packets(), sent)
+	}
+	b.wantRxDrops(nil)
+}
+
+func TestATurnWritesOneBatch(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	a.connect(b, plain, addrB)
+	b.frozen = true
+	for range 10 {
+		a.send(1, 65520)
+		a.settle()
+	}
+	if more, written := b.worker.Turn(b.fabric.Now()), len(b.packets()); !more || written != 5 {
+		t.Errorf("a turn wrote %d packets; more: %t", written, more)
+	}
+	b.must(b.Close())
+	b.wantRxDrops(counts{"shutdown": 5})
+}
