@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"net/netip"
+	"runtime"
 	"sync"
 
 	"ipoibd/internal/wire"
@@ -67,6 +68,9 @@ func (o *outbox) post(ev Event) {
 	o.mu.Unlock()
 	if first {
 		o.wake()
+		// The goroutine that this wakes is queued on our processor, which a worker does not give up
+		// by sleeping. Another thread would take it only after a pause that the timer slack stretches.
+		runtime.Gosched()
 	}
 }
 
