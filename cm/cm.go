@@ -82,9 +82,12 @@ type Config struct {
 	OutboundLimit, InboundLimit int
 	RetryCount, RNRRetry        uint8
 	AckTimeout                  uint8
-	Stats                       *stats.Set
-	Log                         *slog.Logger
-	Rand                        *rand.Rand
+	// QuickRNR has a sender that finds no buffer try again after 0.32 ms, as suits an adapter, and not
+	// after 10 ms, as suits SoftRoCE, where each try takes the processor that would free one.
+	QuickRNR bool
+	Stats    *stats.Set
+	Log      *slog.Logger
+	Rand     *rand.Rand
 }
 
 // Manager runs every connection of a node.

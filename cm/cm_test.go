@@ -143,6 +143,19 @@ func TestPeersThatFailTogetherDriftApart(t *testing.T) {
 	}
 }
 
+func TestOnlyEndlessRNRRetriesAreQuick(t *testing.T) {
+	for flag := range uint8(8) {
+		for _, extended := range []bool{true, false} {
+			sender := wire.Hello{Extended: extended}
+			_, slow := New(Config{RNRRetry: flag}).rnrPolicy(sender)
+			retries, timer := New(Config{RNRRetry: flag, QuickRNR: true}).rnrPolicy(sender)
+			if retries == 7 && rnrWait(timer) != 320*time.Microsecond || retries < 7 && timer != slow {
+				t.Errorf("%d retries of %v", retries, rnrWait(timer))
+			}
+		}
+	}
+}
+
 func TestRNRPolicyOutlastsAPause(t *testing.T) {
 	for flag := range uint8(8) {
 		for _, extended := range []bool{true, false} {

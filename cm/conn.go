@@ -165,6 +165,7 @@ func (m *Manager) advance(c *conn, states ...verbs.QPState) error {
 func (m *Manager) rnrPolicy(sender wire.Hello) (retries, timer uint8) {
 	const (
 		forever                           = 7
+		timer320us                        = 10
 		timer10ms, timer82ms, timer164ms  = 20, 26, 28
 		timer328ms, timer492ms, mostTries = 30, 31, forever - 1
 	)
@@ -173,6 +174,9 @@ func (m *Manager) rnrPolicy(sender wire.Hello) (retries, timer uint8) {
 		// Linux has no stall deadline, and its peers share one send ring: were we
 		// frozen, endless retries would block them all. With none, one pause is fatal.
 		retries = min(max(retries, 1), mostTries)
+	}
+	if retries == forever && m.cfg.QuickRNR {
+		return retries, timer320us
 	}
 	return retries, [...]uint8{
 		timer492ms, timer492ms, timer328ms, timer164ms, timer164ms, timer82ms, timer82ms, timer10ms,

@@ -117,6 +117,7 @@ func (s scrape) addState(state *status.Status) {
 	s.add(buffersFree, float64(state.Buffers.SendTotal-state.Buffers.SendInUse), tx)
 	s.add(buffersFree, float64(state.Buffers.ReceivePosted), rx)
 	s.add(lockedMemory, float64(state.Buffers.LockedBytes))
+	s.addNamed(notReady, state.NotReady)
 	s.add(neighbours, float64(state.Neighbours))
 
 	groupsByState := map[string]uint64{"joining": 0, "joined": 0, "failed": 0}

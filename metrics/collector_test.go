@@ -95,6 +95,7 @@ func TestStateReachesItsSeries(t *testing.T) {
 		InboundLimit: 5,
 	}
 	d.state.Buffers = status.Buffers{LockedBytes: 4096, ReceiveTotal: 64, ReceivePosted: 60, SendTotal: 32, SendInUse: 2}
+	d.state.NotReady = map[string]uint64{"rx": 6}
 	d.state.Groups = []status.Group{{State: "joined"}, {State: "joined"}}
 	wantLines(t, d,
 		`healthy 1`,
@@ -107,6 +108,7 @@ func TestStateReachesItsSeries(t *testing.T) {
 		`buffers_available{direction="rx"} 60`,
 		`buffers_available{direction="tx"} 30`,
 		`locked_memory_bytes 4096`,
+		`port_not_ready_total{direction="rx"} 6`,
 		`multicast_groups{state="joined"} 2`,
 	)
 }

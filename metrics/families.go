@@ -61,6 +61,7 @@ var (
 	buffers         = gauge("buffers", "Registered buffers for sending, and for receiving on connections.", "direction")
 	buffersFree     = gauge("buffers_available", "Send buffers not in use, and receive buffers posted to the adapter.", "direction")
 	lockedMemory    = gauge("locked_memory_bytes", "Memory registered with the adapter.")
+	notReady        = counter("port_not_ready_total", "Messages that found no receive buffer, for all users of the RDMA port.", "direction")
 	neighbours      = gauge("neighbours", "Entries in the neighbour table.")
 	groups          = gauge("multicast_groups", "Multicast groups.", "state")
 )

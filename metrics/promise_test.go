@@ -26,6 +26,7 @@ func (e exported) isOurs() bool { return strings.HasPrefix(e.name, "ipoibd_") }
 func withEverySeries() *fakeDaemon {
 	d := &fakeDaemon{perPeer: true}
 	d.state.Peers = []status.Peer{{Name: "192.0.2.2:4755"}}
+	d.state.NotReady = map[string]uint64{rx: 0, tx: 0}
 	return d
 }
 

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"time"
 
+	"ipoibd/internal/rdma/port"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/report/status"
 	"ipoibd/internal/report/version"
@@ -33,6 +34,7 @@ func (d *daemon) Snapshot(ctx context.Context, withPeers bool) (status.Status, e
 		return s, err
 	}
 	s.Version, s.PID = version.Version, os.Getpid()
+	s.NotReady = port.NotReady(os.DirFS("/"), s.Device, s.Port)
 	s.Counters = countersOf(&d.stats)
 	s.Goroutines, s.FileDescriptors = runtime.NumGoroutine(), openDescriptors()
 	status.FillLists(&s)

@@ -116,7 +116,7 @@ func New(now time.Time, cfg config.Config, parts Parts) (*Node, error) {
 	n.conns = cm.New(cm.Config{
 		Policy: policy(cfg), Signaller: n.signaller, Host: connectionHost{n}, Hello: n.hello(),
 		Workers: len(n.Queues), SRQ: plan.SRQ, OutboundLimit: plan.OutboundLimit, InboundLimit: plan.InboundLimit,
-		RetryCount: cfg.RetryCount, RNRRetry: cfg.RNRRetryCount, AckTimeout: cfg.AckTimeout,
+		RetryCount: cfg.RetryCount, RNRRetry: cfg.RNRRetryCount, AckTimeout: cfg.AckTimeout, QuickRNR: !n.Device.Attr().SoftRoCE,
 		Stats: n.Stats, Log: n.Log, Rand: n.Rand,
 	})
 	if cfg.Discovers() {

@@ -35,9 +35,12 @@ type Link struct {
 	DatagramMTU int         `json:"datagram_mtu"`
 	Connections Connections `json:"connections"`
 	Buffers     Buffers     `json:"buffers"`
-	Neighbours  int         `json:"neighbours"`
-	Groups      []Group     `json:"groups"`
-	Peers       []Peer      `json:"peers"`
+	// NotReady counts the messages to ("rx") and from ("tx") the port that found no receive buffer,
+	// whoever sent them. It holds only what the adapter reports.
+	NotReady   map[string]uint64 `json:"not_ready,omitempty"`
+	Neighbours int               `json:"neighbours"`
+	Groups     []Group           `json:"groups"`
+	Peers      []Peer            `json:"peers"`
 }
 
 // Connections counts connections by direction and state.
