@@ -144,7 +144,7 @@ func (n *Node) hello() wire.Hello {
 		Port: n.cfg.Listen.Port(), PKey: n.Binding.PKey, QKey: n.cfg.QKey, Incarnation: n.Rand.Uint64(),
 	}
 	if n.cfg.Offload {
-		h.Features |= wire.FeatureOffload
+		h.Features |= wire.FeatureOffload | wire.FeatureUDPOffload // the datapath cuts up what our kernel cannot
 	}
 	if n.cfg.Batch {
 		h.Features |= wire.FeatureBatch

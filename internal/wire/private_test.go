@@ -32,10 +32,10 @@ func TestHelloVectors(t *testing.T) {
 		}
 	}
 	codes := []byte{
-		byte(FeatureProbe), byte(FeatureOffload), byte(FeatureBatch),
+		byte(FeatureProbe), byte(FeatureOffload), byte(FeatureBatch), byte(FeatureUDPOffload),
 		byte(RefusedNotAllowed), byte(RefusedMalformed), byte(RefusedLimit), byte(RefusedOtherLink),
 	}
-	if !bytes.Equal(codes, vector(t, "01 02 04  01 02 03 04")) {
+	if !bytes.Equal(codes, vector(t, "01 02 04 08  01 02 03 04")) {
 		t.Errorf("the features and refusals are numbered %x", codes)
 	}
 }

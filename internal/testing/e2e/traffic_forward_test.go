@@ -18,6 +18,7 @@ func TestForwarding(t *testing.T) {
 	l.run(t, "MTU of each peer", lab.Linux61, keepsEachPeersMTU)
 	l.run(t, "unreachable", lab.Linux61, reportsUnreachable)
 	l.run(t, "source check", lab.Linux612, checksSources)
+	l.run(t, "UDP segments", lab.Linux61, carriesUDPSegments)
 	l.run(t, "onward", lab.Linux61, forwardsOnward)
 	if lab.Soak() {
 		l.run(t, "onward", lab.Linux612, forwardsOnward)
@@ -102,6 +103,37 @@ func checksSources(t *testing.T, a, b *subject) {
 	}
 	if drops := a.daemon.Status().Counters.RxDrops; drops["spoofed_source"] != 2 {
 		t.Errorf("want two drops as spoofed_source: %v", drops)
+	}
+}
+
+// carriesUDPSegments sends trains of datagrams from a kernel that hands them over whole to one that
+// cannot take them so, and back.
+func carriesUDPSegments(t *testing.T, newer, older *subject) {
+	const trains, segments, size = 5, 20, 1001
+	for _, c := range []struct {
+		flags string // of the older one
+		cut   uint64 // trains that the newer one must cut up
+	}{{"", 0}, {"--offload=false", trains}} {
+		meeting(byDualStackEntries).start(newer, "", older, c.flags)
+		for from, to := range map[*subject]*subject{newer: older, older: newer} {
+			for _, address := range []string{to.ip, to.ipv6()} {
+				from.Reach(address, afterPeerReturns)
+				before := from.daemon.Status().Counters
+				u := lab.UDP{To: address, Size: size, Segments: segments, Packets: trains * segments}
+				receiver := to.ReceiveUDP(u)
+				from.SendUDP(u)
+				if got := receiver.Wait(afterPeerReturns); got.Bytes != trains*segments*size || got.Corrupt+got.Reordered > 0 {
+					t.Errorf("%s %s: received %+v", address, c.flags, got)
+				}
+				receiver.Stop()
+				after := from.daemon.Status().Counters
+				if cut := after.Events["segmented"] - before.Events["segmented"]; from == newer && cut != c.cut {
+					t.Errorf("%s %s: the sender cut up %d of %d trains", address, c.flags, cut, trains)
+				}
+			}
+		}
+		newer.daemon.Stop()
+		older.daemon.Stop()
 	}
 }
 

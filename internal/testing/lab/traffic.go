@@ -141,6 +141,7 @@ type UDP struct {
 	Size      int    // of the payload; at least 8
 	Flows     int    // source ports, used in turn; 1
 	Burst     int    // packets between pauses; 1
+	Segments  int    // packets in each send, by UDP_SEGMENT; 1. It divides Packets and Burst
 	Interval  time.Duration
 	Answer    bool // the receiver sends each datagram back, which makes the flows two-way
 }
@@ -149,7 +150,7 @@ func (g *Guest) udpJob(kind agent.Kind, u UDP) agent.Job {
 	g.t.Helper()
 	return agent.Job{
 		Kind: kind, To: g.parse(u.To), Port: cmp.Or(u.Port, 5001), From: g.parse(u.From)[0], Interface: u.Interface,
-		Packets: u.Packets, Size: u.Size, Flows: u.Flows, Burst: u.Burst, Interval: u.Interval, Answer: u.Answer,
+		Packets: u.Packets, Size: u.Size, Flows: u.Flows, Burst: u.Burst, Segments: u.Segments, Interval: u.Interval, Answer: u.Answer,
 	}
 }
 

@@ -37,6 +37,7 @@ type Job struct {
 	Flows     int          // UDP source ports
 	Interval  time.Duration
 	Burst     int  // packets between two Intervals
+	Segments  int  // UDP packets in each send, by UDP_SEGMENT
 	Answer    bool // a UDP receiver sends each packet back
 }
 

@@ -48,29 +48,41 @@ func (j *job) openFlows() (func() error, error) {
 				return nil, err
 			}
 		}
+		if j.Segments > 1 {
+			segment := func(fd int) error {
+				return unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, max(j.Size, MinSize))
+			}
+			if err := setOption(conn, segment); err != nil {
+				return nil, err
+			}
+		}
 		flows[i] = conn
 	}
 	return func() error { j.sendUDP(flows); return nil }, nil
 }
 
 func (j *job) sendUDP(flows []*net.UDPConn) {
-	packet := make([]byte, max(j.Size, MinSize))
-	for i := range packet {
-		packet[i] = byte(rand.Uint32())
+	size, segments := max(j.Size, MinSize), max(j.Segments, 1)
+	train := make([]byte, segments*size)
+	for i := range train {
+		train[i] = byte(rand.Uint32())
 	}
-	for n := 0; (j.Packets == 0 || n < j.Packets) && j.ctx.Err() == nil; n++ {
-		binary.BigEndian.PutUint32(packet[4:], uint32(n+1))
-		binary.BigEndian.PutUint32(packet, crc32.Checksum(packet[4:], crcTable))
-		size, err := flows[n%len(flows)].WriteToUDPAddrPort(packet, j.destination(n/len(flows)))
+	for sends, n := 0, 0; (j.Packets == 0 || n < j.Packets) && j.ctx.Err() == nil; sends++ {
+		for rest := train; len(rest) > 0; rest = rest[size:] {
+			n++
+			binary.BigEndian.PutUint32(rest[4:], uint32(n))
+			binary.BigEndian.PutUint32(rest, crc32.Checksum(rest[4:size], crcTable))
+		}
+		written, err := flows[sends%len(flows)].WriteToUDPAddrPort(train, j.destination(sends/len(flows)))
 		j.count(func(t *Tally) {
 			if err != nil {
 				t.Refused++
 				return
 			}
-			t.Packets++
-			t.Bytes += int64(size)
+			t.Packets += segments
+			t.Bytes += int64(written)
 		})
-		if (n+1)%max(j.Burst, 1) == 0 {
+		if n%max(j.Burst, 1) == 0 {
 			j.pause(j.Interval)
 		}
 	}
