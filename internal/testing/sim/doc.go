@@ -1,16 +1,19 @@
-// Package sim has only tests. They run many real nodes (life cycle, datapath, neighbours and
-// both signallers) over the fake fabric in virtual time, with faults that a seed decides.
+// Package sim runs many real nodes (life cycle, datapath, neighbours and both signallers) over
+// the fake fabric in virtual time. Incast measures them; the tests give them faults that a seed decides.
 //
 // A seed draws a link of unlike nodes and takes it through these phases:
 //
 //	storm     traffic under loss, crashes, freezes, garbage, fabric events and failing calls
 //	recovery  the faults stop; traffic must flow within 5 s, or 10 s after a fabric fault
+//	trains    TCP and UDP for the nodes to join and cut
+//	overload  in every other seed, twice what the wire takes, for CoDel to mark and drop
 //	calm      connections are reaped and reopened under traffic, and nothing may be lost
 //	rest      all goes idle: no object or buffer may be missing, and nobody may spin
 //	end       shutdown under traffic within 2 s, with nothing left behind
 //
 // Throughout, the fake checks that each buffer has one owner and each object is freed once,
-// and the ledger that each packet is delivered intact and in order, or counted as dropped.
+// and the ledger that each packet is counted as dropped, or delivered intact and in order once
+// any join is undone.
 // A worker or a control loop gets a turn only when something would really wake it.
 // Every 250th seed has 1,000 peers dial one node instead.
 //

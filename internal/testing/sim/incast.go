@@ -66,7 +66,7 @@ func (c Incast) story(w *world) (outcome Outcome) {
 	w.fabric.SetCosts(c.Costs)
 	for range 1 + c.Senders {
 		m := w.addMachine(fake.Hardware)
-		m.cfg, m.lockLimit, m.latency = config.Default(), 0, wakeUp
+		m.cfg, m.lockLimit, m.split, m.latency = config.Default(), 0, false, wakeUp
 		m.cfg.Workers, m.cfg.SRQ = 1, c.SRQ
 	}
 	w.bootAll()

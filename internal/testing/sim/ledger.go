@@ -325,6 +325,7 @@ func (l *ledger) audit() {
 	for _, r := range l.packets {
 		if r.readBy != nil && r.to != nil && r.left < r.segments {
 			unsent[r.readBy]++
+			l.logf("%v did not pass on all of %+v", r.from, *r)
 		}
 	}
 	for _, a := range l.arrivals {

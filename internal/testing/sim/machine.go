@@ -37,6 +37,7 @@ type machine struct {
 	cfg         config.Config
 	lockLimit   int
 	latency     time.Duration // the longest that a thread waits for a core
+	split       bool          // each worker has a completion channel for each half
 	deaf        bool          // it receives no multicast
 
 	running     bool
@@ -115,9 +116,12 @@ func (m *machine) open() {
 		deadline: func() time.Time { return o.next },
 		run:      o.step,
 	})
+	channels := slices.Collect(slices.Chunk(o.device.Channels(), len(o.device.Channels())/len(o.queues)))
 	for i, worker := range o.node.Workers() {
-		busy, exited, channel := false, false, o.device.Channels()[i]
-		hasInput := func() bool { return o.queues[i].Unread() > 0 || channel.Readable() }
+		busy, exited := false, false
+		hasInput := func() bool {
+			return o.queues[i].Unread() > 0 || slices.ContainsFunc(channels[i], (*fake.Channel).Readable)
+		}
 		m.spawn(&thread{
 			readable: func() bool { return !exited && (busy || hasInput()) },
 			deadline: worker.Deadline,
@@ -140,7 +144,7 @@ func (o *opening) start() error {
 		o.squat(len(m.openings) % 5)
 	}
 	parts := node.Parts{
-		Device: o.device, Binding: binding, LockLimit: m.lockLimit,
+		Device: o.device, Binding: binding, LockLimit: m.lockLimit, SplitWorkers: m.split,
 		Signaller: func(qpn verbs.QPN) (signalling.Signaller, error) { return o.listen(binding, qpn) },
 		Stats:     &o.stats, Log: m.logger(m), Rand: m.fabric.Rand(), Wake: func() { o.woken = true },
 	}

@@ -18,10 +18,10 @@ const (
 	// one's deadline, the idle timeout of its successor, and the drain.
 	quietBound = 15 * time.Second
 	// maxIdleTurns is how often a node with no connection may wake in a second.
-	maxIdleTurns    = 20
-	crowdSize       = 1000
-	crowdEvery      = 250
-	congestionEvery = 2
+	maxIdleTurns  = 20
+	crowdSize     = 1000
+	crowdEvery    = 250
+	overloadEvery = 2
 )
 
 // storyOf returns what happens in a seed.
@@ -42,8 +42,8 @@ func storyOf(seed uint64) func(*world) {
 		w.bootAll()
 		w.recover(w.storm())
 		w.trains()
-		if seed%congestionEvery == 0 {
-			w.congestion()
+		if seed%overloadEvery == 0 {
+			w.overload()
 		}
 		w.calm()
 		w.rest()
@@ -117,9 +117,9 @@ func (w *world) trains() {
 	w.pass(100 * time.Millisecond)
 }
 
-// congestion overloads a link that works, for long enough that its queues must mark or drop.
-func (w *world) congestion() {
-	w.enter("congestion")
+// overload congests a link that works, for long enough that its queues must mark or drop.
+func (w *world) overload() {
+	w.enter("overload")
 	relieve := pick(w, w.machines...).congest()
 	w.pass(congestionLength)
 	relieve()
