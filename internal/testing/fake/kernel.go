@@ -107,6 +107,7 @@ type cmMessage struct {
 	pkey         verbs.PKey // of a dial by GID
 
 	host *Adapter // that sent it
+	to   verbs.GID
 	back verbs.AddressVector
 }
 
@@ -241,7 +242,7 @@ func (k *kernel) transmit(to verbs.AddressVector, m cmMessage) {
 	if target == nil {
 		return
 	}
-	m.host, m.back = a, a.vector()
+	m.host, m.to, m.back = a, to.DGID, a.vector()
 	for range f.copies() {
 		f.soon(func() {
 			if target.kernel != nil && target.connected() {
@@ -353,8 +354,11 @@ func (k *kernel) receive(m cmMessage) {
 }
 
 func (k *kernel) onREQ(m cmMessage) {
+	const rejectInvalidGID signalling.RejectReason = 12
 	version := m.PrivateData[1] >> 4
 	switch listener := k.listeners[m.service]; {
+	case m.to != k.adapter.gid: // it came by LID, for a GID that the port had before
+		k.transmit(m.back, rejection(cmMessage{recipient: m.sender}, rejectInvalidGID, nil))
 	case k.refuseStale(m):
 	case listener == nil:
 		k.transmit(m.back, rejection(cmMessage{recipient: m.sender}, signalling.RejectNoListener, nil))

@@ -23,7 +23,7 @@ var faults = []fault{
 		})
 		return m.cleanWire
 	}},
-	{"congestion", true, (*machine).congest},
+	{"congestion", true, func(m *machine) func() { return m.congest(m.flowFrom(m)) }},
 	{"a cut cable", true, func(m *machine) func() {
 		m.adapter.SetCable(false)
 		return func() { m.adapter.SetCable(true) }
@@ -189,21 +189,20 @@ func (m *machine) sendLong() {
 // congestionLength is a few of CoDel's intervals.
 const congestionLength = 400 * time.Millisecond
 
-// congest slows the wire, and for a while offers it twice what it takes: one flow that can be
-// marked, and one that cannot.
-func (m *machine) congest() (relieve func()) {
+// congest slows the wire, and for a while offers it twice what it takes: f as a flow that can be
+// marked, and as one that cannot.
+func (w *world) congest(f flow) (relieve func()) {
 	const size, meanGap = 1000, 4 * time.Millisecond
-	m.fabric.SetWire(fake.Wire{Rate: 2 * fake.Megabit, Delay: 50 * time.Microsecond})
-	f := m.flowFrom(m)
-	stop := m.every(2*meanGap, func() {
+	w.fabric.SetWire(fake.Wire{Rate: 2 * fake.Megabit, Delay: 50 * time.Microsecond})
+	stop := w.every(2*meanGap, func() {
 		for _, f.ecn = range [...]ecn{notECT, ect0} {
-			m.send(f, size, 1)
+			w.send(f, size, 1)
 		}
 	})
-	m.fabric.After(congestionLength, stop)
+	w.fabric.After(congestionLength, stop)
 	return func() {
 		stop()
-		m.cleanWire()
+		w.cleanWire()
 	}
 }
 

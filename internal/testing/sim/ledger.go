@@ -110,7 +110,7 @@ type ledger struct {
 	arrivals  []arrival
 	delivered map[stamp]bool
 	last      map[stream]delivery
-	markRuns  uint64 // of marked segments in a row: each took at least one mark
+	markRuns  map[*opening]uint64 // of marked segments in a row: each took at least one mark
 	passages  [passageCount]int
 	scratch   []byte
 }
@@ -118,7 +118,7 @@ type ledger struct {
 func newLedger(w *world) *ledger {
 	return &ledger{
 		world: w, next: map[flow]position{}, unread: map[*queue][]*record{},
-		delivered: map[stamp]bool{}, last: map[stream]delivery{},
+		delivered: map[stamp]bool{}, last: map[stream]delivery{}, markRuns: map[*opening]uint64{},
 	}
 }
 
@@ -284,7 +284,7 @@ func (l *ledger) noteDelivery(to *machine, d delivery) {
 		l.failf("%v delivered %+v from %v, sent at %v, after %+v", to, d.stamp, r.from, r.sentAt, last.stamp)
 	}
 	if d.marked && !last.marked && r.to != nil {
-		l.markRuns++
+		l.markRuns[r.readBy]++
 	}
 	l.last[key], l.delivered[d.stamp] = d, true
 	r.delivered++
@@ -317,7 +317,7 @@ func (l *ledger) notePassage(stamps []stamp, marked bool) {
 	}
 }
 
-// audit checks, once all nodes are closed, that each has counted what was lost in its care.
+// audit checks, once all nodes are closed, that each has counted what was lost or marked in its care.
 // A sender answers for a packet until it arrives over a connection or is posted as datagrams, and
 // the receiver from its arrival. A message that a receiver drops unopened counts once, whatever it holds.
 func (l *ledger) audit() {
@@ -325,7 +325,7 @@ func (l *ledger) audit() {
 	for _, r := range l.packets {
 		if r.readBy != nil && r.to != nil && r.left < r.segments {
 			unsent[r.readBy]++
-			l.logf("%v did not pass on all of %+v", r.from, *r)
+			r.from.logf("lost some of what was sent at %v to %v: %d segments of %d bytes", r.sentAt, r.to, r.segments, r.size)
 		}
 	}
 	for _, a := range l.arrivals {
@@ -339,6 +339,9 @@ func (l *ledger) audit() {
 			if !o.crashed && (unsent[o] > tx || unopened[o] > rx && !o.blind) {
 				l.failf("%v, in its life %d, lost %d packets in sending and counted %d, and %d messages in receiving and counted %d",
 					m, i+1, unsent[o], tx, unopened[o], rx)
+			}
+			if marks := o.stats.Events[stats.EventCongestionMarked].Load(); !o.crashed && l.markRuns[o] > marks {
+				l.failf("%v, in its life %d, marked at least %d packets and counted %d", m, i+1, l.markRuns[o], marks)
 			}
 		}
 	}

@@ -62,6 +62,7 @@ func TestSeeds(t *testing.T) {
 		}
 		for _, m := range w.machines {
 			for _, o := range m.openings {
+				add(seen.TxDrops[:], o.stats.TxDrops[:])
 				add(seen.Reaps[:], o.stats.Reaps[:])
 				add(seen.Closes[:], o.stats.Closes[:])
 				add(seen.Events[:], o.stats.Events[:])
@@ -71,6 +72,9 @@ func TestSeeds(t *testing.T) {
 	})
 	if !t.Failed() {
 		checkPassages(t, &passages)
+		if seen.TxDrops[stats.DropQueueDelay].Load() == 0 {
+			t.Error("no seed led CoDel to drop")
+		}
 	}
 	if !t.Failed() && wanted.seeds >= 1000 {
 		checkReach(t, &seen)
@@ -86,7 +90,7 @@ func add(sums, counters []atomic.Uint64) {
 // checkPassages keeps the simulation from passing because its traffic misses the fast paths.
 func checkPassages(t *testing.T, passages *[passageCount]atomic.Uint64) {
 	t.Helper()
-	for _, p := range []passage{tcpWhole, tcpCut, udpCut, tcpJoinedFromConnection} {
+	for _, p := range []passage{tcpWhole, tcpCut, udpCut, tcpJoinedFromConnection, markedFromConnection, markedFromDatagrams} {
 		if n := passages[p].Load(); n == 0 {
 			t.Errorf("no seed led to %v", p)
 		} else {

@@ -31,7 +31,8 @@ func storyOf(seed uint64) func(*world) {
 		return func(w *world) { w.crowd([]style{static, native}[n%2], []config.Switch{config.On, config.Off}[n/2%2]) }
 	}
 	return func(w *world) {
-		w.drawLink(pick(w, static, static, discovered, native, native, mixed, mixed))
+		styles := [...]style{static, mixed, native, discovered, static, mixed, native} // in turn, so that a few seeds have them all
+		w.drawLink(styles[seed%uint64(len(styles))])
 		w.cleanWire()
 		if w.chance(0.3) {
 			w.fabric.SetCosts(HundredGigabit().Costs)
@@ -120,7 +121,7 @@ func (w *world) trains() {
 // overload congests a link that works, for long enough that its queues must mark or drop.
 func (w *world) overload() {
 	w.enter("overload")
-	relieve := pick(w, w.machines...).congest()
+	relieve := w.congest(w.drawFlow(w.machines[0], w.machines[1], 0)) // on a mixed link, by datagram
 	w.pass(congestionLength)
 	relieve()
 }
