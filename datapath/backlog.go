@@ -80,19 +80,42 @@ func (b *backlog) len() int { return int(b.tail - b.head) }
 
 func (b *backlog) at(p position) *polled { return &b.ring[int(p)&(len(b.ring)-1)] }
 
+func (b *backlog) room() int { return len(b.ring) - b.len() }
+
+// long reports whether it holds more than one turn writes.
+func (b *backlog) long() bool { return b.cost > writeBatchBytes }
+
 // fill takes what has completed, and reports whether there was anything.
 func (b *backlog) fill(q *completionQueue) bool {
 	before := b.tail
-	for more := true; more && b.len()+pollBatch <= len(b.ring); {
+	for more := true; more && b.room() >= pollBatch; {
 		batch := q.poll()
-		for i := range batch {
-			p := b.at(b.tail)
-			*p = polled{Completion: batch[i], left: allRecords}
-			b.tail, b.cost = b.tail+1, b.cost+p.cost()
-		}
+		b.push(batch)
 		more = len(batch) == pollBatch
 	}
 	return b.tail != before
+}
+
+func (b *backlog) push(batch []verbs.Completion) {
+	for i := range batch {
+		p := b.at(b.tail)
+		*p = polled{Completion: batch[i], left: allRecords}
+		b.tail, b.cost = b.tail+1, b.cost+p.cost()
+	}
+}
+
+// removeUnseen removes those that take takes, of the completions that entered in this turn.
+func (b *backlog) removeUnseen(take func(*polled) bool) {
+	kept := b.seen
+	for i := b.seen; i < b.tail; i++ {
+		if p := b.at(i); take(p) {
+			b.cost -= p.cost()
+		} else {
+			*b.at(kept) = *p
+			kept++
+		}
+	}
+	b.tail = kept
 }
 
 // pop removes the oldest completion, which the next fill may overwrite.

@@ -20,18 +20,19 @@ type Sender struct {
 
 // SetSender says which peer a sender's datagrams belong to; nil forgets it.
 func (p *Path) SetSender(s Sender, peer *Peer) {
-	r := &p.workers[0].receiver.datagrams
-	r.mailbox.post(func() {
-		if peer == nil {
-			delete(r.senders, s)
-		} else {
-			r.senders[s] = peer
-		}
-	})
+	for _, w := range p.workers {
+		r := &w.receiver.datagrams
+		r.mailbox.post(func() {
+			if peer == nil {
+				delete(r.senders, s)
+			} else {
+				r.senders[s] = peer
+			}
+		})
+	}
 }
 
-// datagramReceiver finds out who sent each datagram. Only the first worker's gets any. It uses the
-// UD queue pair's receive side, which the senders leave alone, and so takes no lock.
+// datagramReceiver finds out who sent each datagram, and posts its buffer again.
 type datagramReceiver struct {
 	*half
 	ud       *datagrams
@@ -50,6 +51,8 @@ func (r *datagramReceiver) post() {
 		r.chain = append(r.chain, r.ud.receiveRequest(i))
 	}
 	r.spent = r.spent[:0]
+	r.path.postingDatagrams.Lock()
+	defer r.path.postingDatagrams.Unlock()
 	if _, err := r.ud.qp.PostRecv(r.chain); err != nil {
 		r.worker.fatal(fmt.Errorf("posting datagram buffers: %w", err))
 	}

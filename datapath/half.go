@@ -20,7 +20,7 @@ import (
 // The two halves of a worker never touch each other's state. They share only:
 //   - the Worker's stopped flag, and their thread's bell and completion channel if they have one thread;
 //   - the Queue, which only the sender reads, and both write (the sender, its ICMP errors);
-//   - with all other workers, the outbox under its lock, the counters that tallies are added to, and
+//   - with all other workers, the outbox and the inboxes under their locks, the counters that tallies are added to, and
 //     what never changes.
 type half struct {
 	path   *Path

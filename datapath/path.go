@@ -64,6 +64,9 @@ type Path struct {
 	outbox    outbox
 	running   sync.WaitGroup
 
+	// postingDatagrams is held to post a chain of receives to the UD queue pair.
+	postingDatagrams sync.Mutex
+
 	indexes   [2]indexTable // by direction
 	byQPN     map[verbs.QPN]*Conn
 	srqs      []srqState // by worker
@@ -97,6 +100,9 @@ func New(cfg Config) (_ *Path, err error) {
 			return nil, err
 		}
 		p.srqs = append(p.srqs, srqState{srq: w.receiver.shared.srq})
+	}
+	if cfg.Datagrams && len(p.workers) > 1 {
+		p.workers[0].receiver.dealer.init(p.workers, p.plan.datagramReceives)
 	}
 	if err := p.datagrams.open(p.workers[0].receiver.completions.cq); err != nil {
 		return nil, err

@@ -16,11 +16,13 @@ const repostPeriod = 50 * time.Millisecond
 // receiver is the half of a worker that writes to the host. It owns the inbound connections and
 // their buffers. A message goes through its pieces from left to right:
 //
-//	backlog → sharedQueue, ringPool or datagramReceiver → unpacker → filter → joiner
+//	dealer → backlog → sharedQueue, ringPool or datagramReceiver → unpacker → filter → joiner
 //
 // See half for what it shares with the sender.
 type receiver struct {
 	half
+	dealer    dealer
+	inbox     inbox
 	backlog   backlog
 	shared    sharedQueue // if the Plan has SRQs
 	rings     ringPool    // if not
@@ -85,14 +87,22 @@ func (r *receiver) turn(now time.Time) (more bool) {
 	return r.backlog.len() > 0
 }
 
+// fill adds to the backlog, and reports whether there was anything to add.
+func (r *receiver) fill() bool {
+	dealt := r.inbox.moveTo(&r.backlog)
+	return r.backlog.fill(&r.completions) || dealt
+}
+
 // collect handles one batch of completions and posts their buffers again. It reports whether there were any.
 func (r *receiver) collect() bool {
-	if r.backlog.fill(&r.completions) {
+	found := r.fill()
+	if found {
 		// A connection's Start was posted before its REP, so before any of this was sent.
 		r.mailbox.obey()
+		r.dealer.deal(&r.backlog, &r.datagrams)
 	}
-	found := r.backlog.len() > 0
-	if r.backlog.cost > writeBatchBytes {
+	found = found || r.backlog.len() > 0
+	if r.backlog.long() {
 		r.serveSparseFlows()
 	}
 	for left := writeBatchBytes; left > 0 && r.backlog.len() > 0; {
@@ -113,7 +123,10 @@ func (r *receiver) collect() bool {
 	if len(r.shared.unposted) > 0 {
 		_ = r.shared.post() // what is refused stays listed, for the next turn
 	}
-	if len(r.datagrams.spent) > 0 {
+	if n := len(r.datagrams.spent); n > 0 {
+		if r.worker.number > 0 {
+			r.inbox.unwritten.Add(int32(-n))
+		}
 		r.datagrams.post()
 	}
 	r.rings.post()
@@ -171,6 +184,9 @@ func (r *receiver) prepareSleep() (busy bool) {
 }
 
 func (r *receiver) deadline() time.Time {
+	if r.inbox.pending.Load() {
+		return r.now
+	}
 	next := deadline.Earliest(r.reaper.deadline(), r.shared.auditAt)
 	if len(r.shared.unposted) > 0 {
 		next = deadline.Earliest(next, r.now.Add(repostPeriod))
@@ -184,7 +200,7 @@ func (r *receiver) abandon() {
 	if r.completions.cq == nil {
 		return
 	}
-	for r.backlog.len() > 0 || r.backlog.fill(&r.completions) {
+	for r.backlog.len() > 0 || r.fill() {
 		done := r.backlog.pop()
 		request := tagOf(done.ID).request
 		if done.Status == verbs.StatusSuccess && done.left != 0 && request != requestMarker && request != requestDrainQPMarker {
