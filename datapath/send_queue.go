@@ -354,6 +354,6 @@ func (q *sendQueue) drop(l *messageList) (packets int) {
 func (q *sendQueue) dropFirst(l *messageList) {
 	m := l.pop()
 	q.admitted--
-	q.window.bytes -= m.cost()
+	q.window.withdrawn(m.cost())
 	q.free(m)
 }

@@ -284,6 +284,18 @@ func TestAFloodForAStuckPeerDelaysOthersByOneWaitAtMost(t *testing.T) {
 	}
 }
 
+func TestAWindowOpensWhenWhatItWaitsForIsDropped(t *testing.T) {
+	w, now := newWindow(), time.Unix(1, 0)
+	w.bytes = 2000
+	w.settled(true)
+	if w.completed(now, now, 1000); w.open(true) {
+		t.Fatal("it does not drain to measure the round trip")
+	}
+	if w.withdrawn(1000); !w.open(false) {
+		t.Error("it is empty and shut")
+	}
+}
+
 func TestABulkPacketIsSentFromWhereItWasRead(t *testing.T) {
 	a, b := pair(t, fake.Hardware)
 	l := a.connect(b, extended, addrB)
@@ -312,18 +324,14 @@ func TestUDPSegmentsCrossWholeOnlyIfAgreed(t *testing.T) {
 	}{{agreed, packet.MaxUDPSegments, true}, {agreed, packet.MaxUDPSegments + 1, false}, {extended, 10, false}, {plain, 10, false}} {
 		a, b := pair(t, fake.Hardware)
 		a.connect(b, c.terms, addrB)
-		p := udp(addrA, addrB, 28+c.segments*size)
-		binary.BigEndian.PutUint16(p[24:], uint16(len(p)-20))
-		binary.BigEndian.PutUint16(p[26:], ^packet.Checksum(nil, packet.PseudoHeader(addrA, addrB, 17, len(p)-20)))
-		a.queue.SendFrame(withOffload(packet.Offload{
-			Flags: packet.FlagPartial, GSOType: packet.GSOUDP, SegmentSize: size, ChecksumStart: 20, ChecksumOffset: 6,
-		}, p))
+		frame := udpTrain(1, c.segments, size)
+		a.queue.SendFrame(frame)
 		a.settle()
 		var payload []byte
 		for _, got := range b.packets() {
 			payload = append(payload, got[28:]...)
 		}
-		if cut := a.counted(stats.EventSegmented) > 0; cut == c.whole || !slices.Equal(payload, p[28:]) {
+		if cut := a.counted(stats.EventSegmented) > 0; cut == c.whole || !slices.Equal(payload, frame[packet.OffloadLen+28:]) {
 			t.Errorf("%+v: cut %t, and %d bytes arrived", c, cut, len(payload))
 		}
 	}

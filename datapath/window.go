@@ -68,6 +68,12 @@ func (w *window) settled(waiting bool) {
 	w.awaited, w.limited = waiting, waiting && w.bytes >= w.limit
 }
 
+// withdrawn takes out so many bytes that will never complete.
+func (w *window) withdrawn(bytes int) {
+	w.bytes -= bytes
+	w.draining = w.draining && w.bytes > 0
+}
+
 // completed takes out so many bytes, of which the last were posted at postedAt.
 func (w *window) completed(now, postedAt time.Time, bytes int) {
 	w.bytes -= bytes
