@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sys/cpu"
+
 	"ipoibd/internal/rdma/hca"
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/wire"
@@ -29,12 +31,16 @@ type Destination struct {
 // MTU returns the size of the longest IP packet that one datagram carries.
 func (d *Destination) MTU() int { return d.mtu }
 
-// datagrams is the interface's one UD queue pair (RFC 4755 §3.1). The first worker receives
-// on it. Anyone may post to it under the lock: workers from their send slots, and the control
+// datagrams is the interface's one UD queue pair (RFC 4755 §3.1). Its receives complete at the
+// first worker. Anyone may send on it under mu: workers from their send slots, and the control
 // goroutine from a ring of buffers.
 type datagrams struct {
 	path *Path
 	qp   hca.QP
+
+	_         cpu.CacheLinePad
+	receiving sync.Mutex // held to post a chain of receives
+	_         cpu.CacheLinePad
 
 	mu   sync.Mutex
 	cq   hca.CQ
@@ -78,8 +84,7 @@ func (p *Path) StartDatagrams(qkey verbs.QKey) error {
 	for i := range slot(p.plan.datagramReceives) {
 		recvs = append(recvs, d.receiveRequest(i))
 	}
-	_, err := d.qp.PostRecv(recvs)
-	return err
+	return d.postReceives(recvs)
 }
 
 // buffer returns a datagram buffer: receive buffers come first, then the send ring.
@@ -92,6 +97,13 @@ func (d *datagrams) receiveRequest(i slot) verbs.Recv {
 	buf := d.buffer(int(i))
 	buf[0] = 0 // an adapter leaves it alone in front of an IPv4 header
 	return verbs.Recv{ID: tag{request: requestDatagramRecv, slot: i}.id(), Buf: buf, LKey: d.path.arena.lkey}
+}
+
+func (d *datagrams) postReceives(chain []verbs.Recv) error {
+	d.receiving.Lock()
+	defer d.receiving.Unlock()
+	_, err := d.qp.PostRecv(chain)
+	return err
 }
 
 func (d *datagrams) close() error {

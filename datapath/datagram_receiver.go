@@ -51,9 +51,7 @@ func (r *datagramReceiver) post() {
 		r.chain = append(r.chain, r.ud.receiveRequest(i))
 	}
 	r.spent = r.spent[:0]
-	r.path.postingDatagrams.Lock()
-	defer r.path.postingDatagrams.Unlock()
-	if _, err := r.ud.qp.PostRecv(r.chain); err != nil {
+	if err := r.ud.postReceives(r.chain); err != nil {
 		r.worker.fatal(fmt.Errorf("posting datagram buffers: %w", err))
 	}
 }

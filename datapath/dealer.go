@@ -15,7 +15,7 @@ import (
 // A flow's hash names the one other receiver that may have it. The flow goes there only when the
 // first holds none of it, and comes back only when the other has written all that it was dealt.
 type dealer struct {
-	hands      []hand // by worker; empty but in the first receiver of several
+	hands      []hand // by worker, and the first is never open; empty but in the first receiver of several
 	classifier packet.Classifier
 }
 
@@ -28,7 +28,7 @@ type hand struct {
 
 // inbox takes batches of datagrams from the dealer to another receiver's backlog.
 type inbox struct {
-	bell      *bell
+	bell      *bell        // nil if nothing is dealt to it
 	unwritten atomic.Int32 // dealt, and not yet given to the host
 	pending   atomic.Bool  // lets the receiver skip the lock
 	mu        sync.Mutex
@@ -36,7 +36,8 @@ type inbox struct {
 }
 
 func (d *dealer) init(workers []*Worker, buffers int) {
-	for _, w := range workers {
+	d.hands = make([]hand, 1, len(workers))
+	for _, w := range workers[1:] {
 		to := &w.receiver.inbox
 		to.bell, to.datagrams = w.receiver.mailbox.bell, make([]verbs.Completion, 0, buffers)
 		d.hands = append(d.hands, hand{to: to, datagrams: make([]verbs.Completion, 0, buffers)})
@@ -46,15 +47,13 @@ func (d *dealer) init(workers []*Worker, buffers int) {
 // deal takes other receivers' datagrams out of what has just entered the backlog. Those that it
 // leaves although they might have gone are written in this turn, because the backlog is short.
 func (d *dealer) deal(b *backlog, r *datagramReceiver) {
-	dealing := false
-	for i := 1; i < len(d.hands); i++ {
-		h := &d.hands[i]
-		h.open = b.long() || h.to.unwritten.Load() > 0
-		dealing = dealing || h.open
-	}
-	if !dealing {
+	if len(d.hands) == 0 {
 		return
 	}
+	for i := 1; i < len(d.hands); i++ {
+		d.hands[i].open = b.long() || d.hands[i].to.unwritten.Load() > 0
+	}
+	// Even with no hand open the classifier must see each, to know the flows of later fragments.
 	b.removeUnseen(func(done *polled) bool {
 		t := tagOf(done.ID)
 		if t.request != requestDatagramRecv || done.Status != verbs.StatusSuccess {
@@ -83,6 +82,13 @@ func (in *inbox) put(datagrams []verbs.Completion) {
 	in.mu.Unlock()
 	if first {
 		in.bell.ring()
+	}
+}
+
+// written notes that the host has been given so many datagrams.
+func (in *inbox) written(n int) {
+	if in.bell != nil {
+		in.unwritten.Add(int32(-n))
 	}
 }
 

@@ -100,6 +100,34 @@ func TestDealingKeepsEachFlowInOrderWhoeverIsSlow(t *testing.T) {
 	wantFlowsInOrder(t, d.written, d.sent)
 }
 
+func TestALaterFragmentIsDealtWithTheFlowOfItsFirst(t *testing.T) {
+	for port := range uint16(8) {
+		d := newDealing(t)
+		var cutter packet.Splitter
+		cutter.Fragment(mayFragment(numbered(100+port, 0, 1500)), 1000, 0)
+		first, later, next := make([]byte, 1000), make([]byte, 1000), numbered(100+port, 1, 100)
+		first, later = first[:cutter.Next(first)], later[:cutter.Next(later)]
+
+		d.a.queue.Send(first) // while nothing is dealt
+		d.send(0)
+		d.finish()
+		d.send(500)
+		d.a.queue.Send(later)
+		d.a.queue.Send(next)
+		d.send(0)
+		for _, i := range [...]int{0, 3, 2, 1} {
+			for d.b.workers[i].Turn(d.b.fabric.Now()) {
+				continue
+			}
+			if has := func(p []byte) bool {
+				return slices.ContainsFunc(d.written, func(w []byte) bool { return bytes.Equal(w, p) })
+			}; has(later) != has(next) {
+				t.Fatalf("port %d: worker %d has only a part of the flow", port, i)
+			}
+		}
+	}
+}
+
 func TestRunningReceiversAreWokenForTheirDatagrams(t *testing.T) {
 	d := newDealing(t, withSplitWorkers)
 	d.send(1000)

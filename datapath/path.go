@@ -64,9 +64,6 @@ type Path struct {
 	outbox    outbox
 	running   sync.WaitGroup
 
-	// postingDatagrams is held to post a chain of receives to the UD queue pair.
-	postingDatagrams sync.Mutex
-
 	indexes   [2]indexTable // by direction
 	byQPN     map[verbs.QPN]*Conn
 	srqs      []srqState // by worker

@@ -108,29 +108,36 @@ func (r *receiver) collect() bool {
 	for left := writeBatchBytes; left > 0 && r.backlog.len() > 0; {
 		done := r.backlog.pop()
 		left -= done.cost()
-		switch t := tagOf(done.ID); t.request {
-		case requestSharedRecv:
-			r.shared.completed(t, done)
-		case requestRingRecv:
-			r.rings.completed(t, done)
-		case requestDatagramRecv:
-			r.datagrams.completed(t, done)
-		case requestMarker, requestDrainQPMarker:
-			r.reaper.markerCompleted(t)
-		}
+		r.completed(done)
 	}
 	r.joiner.flush()
+	r.postBuffers()
+	return found
+}
+
+func (r *receiver) completed(done *polled) {
+	switch t := tagOf(done.ID); t.request {
+	case requestSharedRecv:
+		r.shared.completed(t, done)
+	case requestRingRecv:
+		r.rings.completed(t, done)
+	case requestDatagramRecv:
+		r.datagrams.completed(t, done)
+	case requestMarker, requestDrainQPMarker:
+		r.reaper.markerCompleted(t)
+	}
+}
+
+// postBuffers gives the adapter the buffers whose packets have all been written.
+func (r *receiver) postBuffers() {
 	if len(r.shared.unposted) > 0 {
 		_ = r.shared.post() // what is refused stays listed, for the next turn
 	}
 	if n := len(r.datagrams.spent); n > 0 {
-		if r.worker.number > 0 {
-			r.inbox.unwritten.Add(int32(-n))
-		}
+		r.inbox.written(n)
 		r.datagrams.post()
 	}
 	r.rings.post()
-	return found
 }
 
 // serveSparseFlows delivers the packets that need not wait behind the rest of the backlog.
@@ -141,33 +148,34 @@ func (r *receiver) serveSparseFlows() {
 		if done.Status != verbs.StatusSuccess {
 			continue
 		}
-		var c *Conn
-		t := tagOf(done.ID)
-		switch t.request {
+		switch t := tagOf(done.ID); t.request {
 		case requestSharedRecv:
-			c = r.shared.connOf(t, done)
+			r.serveSparseRecords(r.shared.connOf(t, done), t.slot, done, &allowance)
 		case requestRingRecv:
-			c = r.conns.of(t)
+			r.serveSparseRecords(r.conns.of(t), t.slot, done, &allowance)
 		case requestDatagramRecv:
 			if b.search(r.datagrams.frame(t, done), &allowance) != 0 {
 				r.datagrams.deliver(t, done)
 				done.left = 0
 			}
 		}
-		if c == nil {
-			continue
-		}
-		may := &allowance
-		if c.heard.Load() == 0 {
-			may = new(int) // FirstData comes first
-		}
-		buf := r.path.arena.received(t.slot, done)
-		if sparse := b.search(buf[frameAt:], may); sparse != 0 {
-			r.unpacker.unpack(c, buf, sparse)
-			done.left = ^sparse
-		}
 	}
 	r.joiner.flush()
+}
+
+// serveSparseRecords does so for a message of c, which is nil if it is gone.
+func (r *receiver) serveSparseRecords(c *Conn, s slot, done *polled, allowance *int) {
+	if c == nil {
+		return
+	}
+	if c.heard.Load() == 0 {
+		allowance = new(int) // FirstData comes first
+	}
+	buf := r.path.arena.received(s, done)
+	if sparse := r.backlog.search(buf[frameAt:], allowance); sparse != 0 {
+		r.unpacker.unpack(c, buf, sparse)
+		done.left = ^sparse
+	}
 }
 
 // catchUp handles the receives that have completed so far. It comes before a queue pair is
