@@ -3,11 +3,15 @@ package datapath
 import (
 	"bytes"
 	"encoding/binary"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
 
+	"ipoibd/internal/packet"
+	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
+	"ipoibd/internal/wire"
 	"ipoibd/verbs"
 )
 
@@ -117,4 +121,39 @@ func TestATurnWritesOneBatch(t *testing.T) {
 	}
 	b.must(b.Close())
 	b.wantRxDrops(counts{"shutdown": 5})
+}
+
+// FuzzBacklog sends any frame alone, and at the end of a backlog. The same must become of it.
+func FuzzBacklog(f *testing.F) {
+	for _, c := range garbageFrames() {
+		f.Add(c.frame, uint8(c.features))
+	}
+	var records [][]byte
+	for i := range lastRecord + 2 {
+		records = append(records, withOffload(packet.Offload{}, numbered(uint16(i/10), i, 40)))
+	}
+	f.Add(recordsOf(records...), uint8(0xff))
+	f.Add(append(recordsOf(tso(2, 100), udpTrain(1, 3, 100)), 1), uint8(0xff))
+	f.Fuzz(func(t *testing.T, frame []byte, features uint8) {
+		filler := numbered(0xffff, 0, 40)
+		fate := func(ahead int) (packets [][]byte, drops counts) {
+			a, b := pair(t, fake.Hardware, func(cfg *Config) { cfg.Memory = 8 * mib })
+			l := a.connect(b, wire.Terms{MTU: 1500, Features: wire.Features(features)})
+			for _, n := range [...]int{1, ahead} { // nothing passes a connection's first message
+				b.whileFrozen(func() {
+					for range n {
+						a.sendRaw(l.out, frameOf(wire.TypeIPv4, filler))
+					}
+					a.sendRaw(l.out, frame[:min(len(frame), maxMessage)])
+				})
+			}
+			packets = slices.DeleteFunc(b.packets(), func(p []byte) bool { return bytes.Equal(p, filler) })
+			slices.SortFunc(packets, bytes.Compare)
+			return packets, stats.Named[stats.Drop](b.stats.RxDrops[:])
+		}
+		want, wantDrops := fate(0)
+		if got, drops := fate(pollBatch + 1); !slices.EqualFunc(got, want, bytes.Equal) || !maps.Equal(drops, wantDrops) {
+			t.Errorf("%d packets and drops %v, not %d and %v", len(got), drops, len(want), wantDrops)
+		}
+	})
 }

@@ -12,6 +12,7 @@ import (
 
 	"ipoibd/internal/report/stats"
 	"ipoibd/internal/testing/fake"
+	"ipoibd/internal/wire"
 )
 
 func TestNewLeavesNothingBehindWhateverFails(t *testing.T) {
@@ -62,6 +63,19 @@ func TestTheReceiveModeIsFoundByTrying(t *testing.T) {
 				t.Errorf("%s, forced: %v", personality.Name, err)
 			}
 		}
+	}
+}
+
+func TestOneWorkerLocksAtMost32MiBForAThousandPeers(t *testing.T) {
+	a, b := pair(t, fake.RXE612, withDatagrams, func(cfg *Config) { cfg.MaxConnections = 4096 })
+	for range 1000 {
+		b.sendRaw(b.connect(a, extended).out, frameOf(wire.TypeIPv4, udp(addrB, addrA, 100)))
+		a.connect(b, extended)
+	}
+	census := a.device.Census()
+	t.Logf("%.1f MiB", float64(census.LockedBytes)/mib)
+	if arrived := len(a.packets()); census.LockedBytes > 32*mib || census.RCQPs != 2000 || arrived != 1000 {
+		t.Errorf("%+v, and %d packets arrived", census, arrived)
 	}
 }
 

@@ -79,6 +79,38 @@ func TestPacketsGoBothWays(t *testing.T) {
 	}
 }
 
+func TestUDPSegmentsGoBothWays(t *testing.T) {
+	const size, datagrams = 100, 3
+	for _, asked := range []bool{false, true} {
+		t.Run(fmt.Sprint("offload ", asked), func(t *testing.T) {
+			d := open(t, Config{Name: testName, Queues: 1, Offload: true, UDPOffload: asked})
+			must(t, errors.Join(d.SetCarrier(true), d.Apply(usual())))
+			q, conn := d.Queues()[0], sendUDP(t, "203.0.113.5:9", "hello")
+			nextPacket(t, d, unix.IPPROTO_UDP)
+			raw, err := conn.SyscallConn()
+			must(t, err)
+			must(t, raw.Control(func(fd uintptr) { must(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, size)) }))
+			_, err = conn.Write(make([]byte, datagrams*size))
+			must(t, err)
+
+			packet, carried := nextPacket(t, d, unix.IPPROTO_UDP), 1
+			if q.UDPOffload() { // which depends on the kernel
+				carried = datagrams
+			}
+			if q.UDPOffload() && !asked || len(packet) != HeaderSize+28+carried*size {
+				t.Fatalf("UDPOffload is %t; read %d bytes with header % x", q.UDPOffload(), len(packet), packet[:HeaderSize])
+			}
+			_, err = q.Write(reverse(packet))
+			must(t, errors.Join(err, conn.SetReadDeadline(time.Now().Add(20*time.Second))))
+			for range carried {
+				if n, err := conn.Read(make([]byte, datagrams*size)); err != nil || n != size {
+					t.Fatalf("the socket got %d bytes: %v", n, err)
+				}
+			}
+		})
+	}
+}
+
 func TestRegisterIsStillAccepted(t *testing.T) {
 	d := running(t, 1, false)
 	release, err := d.Queues()[0].Register(make([]byte, 1))

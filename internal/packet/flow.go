@@ -50,6 +50,12 @@ func (c *Classifier) Flow(pkt []byte) Flow {
 	return flow
 }
 
+// IsFragment reports whether pkt is part of a larger IP packet.
+func IsFragment(pkt []byte) bool {
+	l, ok := measure(pkt)
+	return ok && l.fragment
+}
+
 func hasPorts(protocol uint8) bool {
 	const dccp, sctp, udpLite = 33, 132, 136
 	return protocol == protoTCP || protocol == protoUDP || protocol == dccp || protocol == sctp || protocol == udpLite

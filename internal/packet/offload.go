@@ -38,6 +38,7 @@ const (
 const (
 	udpLen = 8
 
+	udpDestPort = 2
 	udpLength   = 4
 	udpChecksum = 6
 )

@@ -39,8 +39,6 @@ func (c *Candidate) Examine(o Offload, record []byte, udp bool) (joinable bool) 
 	return true
 }
 
-const udpDestPort = 2
-
 // isTunnelPort knows VXLAN and Geneve, whose sockets in Linux before 6.9 may take joined datagrams for one.
 func isTunnelPort(port uint16) bool { return port == 4789 || port == 8472 || port == 6081 }
 
@@ -197,10 +195,4 @@ func (t *Train) Finish() (record []byte, packets, size int) {
 	be.PutUint16(upper[o.ChecksumOffset:], fold(uint64(t.hosts)+uint64(len(upper))))
 	o.Put(t.joined)
 	return t.joined, t.packets, len(pkt) + (t.packets-1)*first.headers
-}
-
-// IsFragment reports whether pkt is part of a larger IP packet.
-func IsFragment(pkt []byte) bool {
-	l, ok := measure(pkt)
-	return ok && l.fragment
 }

@@ -166,7 +166,6 @@ const (
 	EventFragmented                     // a packet was fragmented
 	EventSegmented                      // an offloaded packet was cut up in software
 	EventCoalesced                      // a TCP packet was made part of the one before it
-	EventCongestionMarked               // a packet was marked, as its flow's queue stood too long
 	EventDuplicateAddress               // another node claimed one of our addresses
 	EventJoinFailed                     // a multicast group could not be joined
 	EventMalformedMAD                   // a management datagram was ignored
@@ -177,6 +176,7 @@ const (
 	EventMADUnsent                      // a message of our own CM never left
 	EventPathRequested                  // a path was asked for
 	EventJoined                         // a received packet was written as part of the one before it
+	EventCongestionMarked               // a packet was marked, as its flow's queue stood too long
 	eventCount
 )
 
@@ -185,8 +185,7 @@ func (e Event) String() string {
 		"backlog_full", "request_dropped", "data_before_rtu", "dial_timeout", "dial_deferred",
 		"connection_limit", "unexpected_signal", "last_wqe_timeout", "stale_completion",
 		"buffer_recovered", "srq_rebuilt", "probe_sent", "peer_restarted", "icmp_sent", "icmp_limited",
-		"fragmented", "segmented", "coalesced", "congestion_marked",
-		"duplicate_address", "join_failed", "malformed_mad", "cm_resend",
-		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested", "joined",
+		"fragmented", "segmented", "coalesced", "duplicate_address", "join_failed", "malformed_mad", "cm_resend",
+		"subnet_changed", "fabric_reopened", "interface_repaired", "mad_unsent", "path_requested", "joined", "congestion_marked",
 	}[e]
 }
