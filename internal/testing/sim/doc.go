@@ -6,6 +6,7 @@
 //	storm     traffic under loss, crashes, freezes, garbage, fabric events and failing calls
 //	recovery  the faults stop; traffic must flow within 5 s, or 10 s after a fabric fault
 //	trains    TCP and UDP for the nodes to join and cut
+//	backlog   a receiver falls behind, so sparse flows go ahead and datagrams are dealt to other workers
 //	overload  in every other seed, twice what the wire takes, for CoDel to mark and drop
 //	calm      connections are reaped and reopened under traffic, and nothing may be lost
 //	rest      all goes idle: no object or buffer may be missing, and nobody may spin

@@ -186,14 +186,23 @@ func (m *machine) sendLong() {
 	m.send(f, f.mtu(), 1)
 }
 
+// trickles reports whether a flood would take m longer than a story waits: it has a handful of
+// buffers, and its senders pause for 82 ms whenever they find none.
+func (m *machine) trickles() bool {
+	return m.cfg.ReceiveBuffers > 0 && m.cfg.ReceiveBuffers <= 8 && m.cfg.RNRRetryCount < 7
+}
+
 // congestionLength is a few of CoDel's intervals.
 const congestionLength = 400 * time.Millisecond
 
 // congest slows the wire, and for a while offers it twice what it takes: f as a flow that can be
 // marked, and as one that cannot.
 func (w *world) congest(f flow) (relieve func()) {
-	const size, meanGap = 1000, 4 * time.Millisecond
-	w.fabric.SetWire(fake.Wire{Rate: 2 * fake.Megabit, Delay: 50 * time.Microsecond})
+	const size, meanGap = 1000, time.Millisecond
+	if f.to.trickles() {
+		return func() {}
+	}
+	w.fabric.SetWire(fake.Wire{Rate: 8 * fake.Megabit, Delay: 50 * time.Microsecond})
 	stop := w.every(2*meanGap, func() {
 		for _, f.ecn = range [...]ecn{notECT, ect0} {
 			w.send(f, size, 1)

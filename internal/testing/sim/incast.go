@@ -151,7 +151,7 @@ func (s *streams) taken(_ *queue, frame []byte) {
 	b.read += uint32(b.size)
 }
 
-func (s *streams) given(_ *machine, frame []byte) {
+func (s *streams) given(_ *queue, frame []byte) {
 	b := s.of(frame)
 	sequence := binary.BigEndian.Uint32(b.sequenceIn(frame))
 	if int32(sequence-b.passed) < 0 {

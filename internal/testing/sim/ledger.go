@@ -48,6 +48,7 @@ type record struct {
 	segments, size, lastSize int
 	readBy                   *opening // nil while it is in the TUN queue
 	left, delivered          int      // segments
+	arrival                  int      // the latest that held any, as an index of ledger.arrivals
 }
 
 func (r *record) sizeOf(segment uint32) int {
@@ -76,6 +77,12 @@ type delivery struct {
 	marked bool
 }
 
+// written is when a queue was given something of an arrival.
+type written struct {
+	arrival int
+	at      time.Duration
+}
+
 // passage is something that a node can do with a packet, as a host sees it.
 type passage uint8
 
@@ -90,6 +97,9 @@ const (
 	udpJoinedFromDatagrams
 	markedFromConnection
 	markedFromDatagrams
+	overtakenFromConnection
+	overtakenFromDatagrams
+	dealt
 	passageCount
 )
 
@@ -98,6 +108,7 @@ func (p passage) String() string {
 		"TCP offload kept whole", "UDP offload kept whole", "TCP offload cut", "UDP offload cut",
 		"TCP joined from a connection", "UDP joined from a connection", "TCP joined from datagrams", "UDP joined from datagrams",
 		"a mark from a connection", "a mark from datagrams",
+		"a backlog of messages overtaken", "a backlog of datagrams overtaken", "a datagram dealt to another worker",
 	}[p]
 }
 
@@ -110,6 +121,7 @@ type ledger struct {
 	arrivals  []arrival
 	delivered map[stamp]bool
 	last      map[stream]delivery
+	newest    map[*queue]written
 	markRuns  map[*opening]uint64 // of marked segments in a row: each took at least one mark
 	passages  [passageCount]int
 	scratch   []byte
@@ -117,7 +129,7 @@ type ledger struct {
 
 func newLedger(w *world) *ledger {
 	return &ledger{
-		world: w, next: map[flow]position{}, unread: map[*queue][]*record{},
+		world: w, next: map[flow]position{}, unread: map[*queue][]*record{}, newest: map[*queue]written{},
 		delivered: map[stamp]bool{}, last: map[stream]delivery{}, markRuns: map[*opening]uint64{},
 	}
 }
@@ -198,7 +210,8 @@ func (l *ledger) notePosted(datagram []byte) {
 func (l *ledger) noteArrival(at *opening, message []byte) {
 	a := arrival{at: at, segments: l.unicastIn(message)}
 	for _, s := range a.segments {
-		if r := l.packets[s.packet]; !r.byDatagram() {
+		r := l.packets[s.packet]
+		if r.arrival = len(l.arrivals); !r.byDatagram() {
 			r.left++
 		}
 	}
@@ -206,13 +219,17 @@ func (l *ledger) noteArrival(at *opening, message []byte) {
 }
 
 // given judges a frame that a node gives its host.
-func (l *ledger) given(to *machine, frame []byte) {
+func (l *ledger) given(by *queue, frame []byte) {
+	to := by.opening.machine
 	l.scratch = append(l.scratch[:0], frame[packet.OffloadLen:]...)
 	offload, pkt := packet.ParseOffload(frame), l.scratch
 	header, ok := packet.Parse(pkt)
 	if ok && (header.Protocol != unix.IPPROTO_TCP && header.Protocol != unix.IPPROTO_UDP ||
 		!slices.ContainsFunc(overlayPrefixes[:], func(p netip.Prefix) bool { return p.Contains(header.Source) })) {
 		return // an ICMP error, or a stranger's garbage that happens to be IP
+	}
+	if offload.GSOType == packet.GSOUDP && (!by.UDPOffload() || offload.Segments(pkt) > packet.MaxUDPSegments) {
+		l.failf("%v gave its kernel offloaded UDP that it does not take: %+v, %d bytes", to, offload, len(pkt))
 	}
 	stamps := l.stamps(pkt)
 	if len(stamps) == 0 {
@@ -230,6 +247,7 @@ func (l *ledger) given(to *machine, frame []byte) {
 		l.noteDelivery(to, delivery{s, marked})
 	}
 	l.notePassage(stamps, marked)
+	l.noteQueueing(by, first)
 }
 
 // checkHeaders says what is wrong with the headers of a packet of the flow, if anything.
@@ -314,6 +332,24 @@ func (l *ledger) notePassage(stamps []stamp, marked bool) {
 		l.passages[markedFromDatagrams]++
 	case marked:
 		l.passages[markedFromConnection]++
+	}
+}
+
+// noteQueueing looks for what only a backlog brings about.
+func (l *ledger) noteQueueing(by *queue, r *record) {
+	newest := l.newest[by]
+	switch {
+	case r.to == nil:
+	case r.arrival >= newest.arrival:
+		l.newest[by] = written{r.arrival, l.age()}
+	case newest.at == l.age(): // joining may swap flows within a turn
+	case r.byDatagram():
+		l.passages[overtakenFromDatagrams]++
+	default:
+		l.passages[overtakenFromConnection]++
+	}
+	if r.byDatagram() && by.worker > 0 {
+		l.passages[dealt]++
 	}
 }
 

@@ -65,7 +65,7 @@ func (w *world) addMachine(is fake.Personality) *machine {
 		world: w, number: n, personality: is, underlay: address(underlayPrefix, n),
 		overlay: [2]netip.Addr{address(overlayPrefixes[0], n), address(overlayPrefixes[1], n)},
 		latency: pick(w, 20*time.Microsecond, 200*time.Microsecond, 3*time.Millisecond),
-		cfg:     config.Default(), split: w.chance(0.4),
+		cfg:     config.Default(), split: w.chance(0.4), oldKernel: w.chance(0.25),
 	}
 	cfg := &m.cfg
 	if w.link.style == native || w.link.style == mixed && n%2 == 0 {
@@ -116,8 +116,8 @@ func (w *world) bootAll() {
 			m.cfg.Allow = []netip.Prefix{strangerPrefix}
 		}
 		c := m.cfg
-		m.logf("is %s %s workers=%d split=%t srq=%s buffers=%d offload=%t batch=%t mtu=%d idle=%v keepalive=%v lock=%d latency=%v",
-			m.personality.Name, c.CM, c.Workers, m.split, c.SRQ, c.ReceiveBuffers, c.Offload, c.Batch, c.MTU,
+		m.logf("is %s %s workers=%d split=%t srq=%s buffers=%d offload=%t old-kernel=%t batch=%t mtu=%d idle=%v keepalive=%v lock=%d latency=%v",
+			m.personality.Name, c.CM, c.Workers, m.split, c.SRQ, c.ReceiveBuffers, c.Offload, m.oldKernel, c.Batch, c.MTU,
 			c.IdleTimeout, c.Keepalive, m.lockLimit, m.latency)
 		m.boot()
 	}

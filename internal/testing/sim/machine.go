@@ -38,6 +38,7 @@ type machine struct {
 	lockLimit   int
 	latency     time.Duration // the longest that a thread waits for a core
 	split       bool          // each worker has a completion channel for each half
+	oldKernel   bool          // it takes no offloaded UDP
 	deaf        bool          // it receives no multicast
 
 	running     bool

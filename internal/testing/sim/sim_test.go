@@ -90,7 +90,7 @@ func add(sums, counters []atomic.Uint64) {
 // checkPassages keeps the simulation from passing because its traffic misses the fast paths.
 func checkPassages(t *testing.T, passages *[passageCount]atomic.Uint64) {
 	t.Helper()
-	for _, p := range []passage{tcpWhole, tcpCut, udpCut, tcpJoinedFromConnection, markedFromConnection, markedFromDatagrams} {
+	for p := range passageCount {
 		if n := passages[p].Load(); n == 0 {
 			t.Errorf("no seed led to %v", p)
 		} else {
@@ -128,7 +128,7 @@ func TestASeedRepeats(t *testing.T) {
 			w, _ := simulate(seed, &traces[i], storyOf(seed))
 			turns[i], connects = w.turns, w.link.style != mixed || len(w.machines) > 2
 		}
-		if first := traces[0].String(); first != traces[1].String() || turns[0] != turns[1] || strings.Contains(first, "connected") != connects {
+		if first := traces[0].String(); first != traces[1].String() || turns[0] != turns[1] || connects && !strings.Contains(first, "connected") {
 			t.Errorf("seed %d took %d turns and then %d, or its logs differ", seed, turns[0], turns[1])
 		}
 	}

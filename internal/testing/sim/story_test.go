@@ -43,6 +43,7 @@ func storyOf(seed uint64) func(*world) {
 		w.bootAll()
 		w.recover(w.storm())
 		w.trains()
+		w.backlog()
 		if seed%overloadEvery == 0 {
 			w.overload()
 		}
@@ -115,6 +116,34 @@ func (w *world) trains() {
 	for range 4 {
 		w.train(w.flowFrom(pick(w, w.machines...)))
 	}
+	w.pass(100 * time.Millisecond)
+}
+
+// backlog has a node's threads wait for a core while more arrives than a turn writes: trains of
+// a few flows, and here and there a lone packet of another.
+func (w *world) backlog() {
+	const gap, length = 500 * time.Microsecond, 30 * time.Millisecond
+	from, to := w.machines[0], w.machines[1] // on a mixed link, by datagram
+	if to.trickles() {
+		return
+	}
+	w.enter("backlog")
+	w.reach([]flow{{from: from, to: to}}, 5*time.Second)
+	thaw := to.freeze(to.threads...)
+	stop := w.every(2*gap, func() {
+		f := w.drawFlow(from, to, 0)
+		if w.chance(0.9) {
+			f.family = 0
+			w.train(f)
+		} else {
+			f.family = 1
+			w.send(f, leastSize, 1)
+		}
+	})
+	w.pass(length)
+	thaw()
+	w.pass(length / 4)
+	stop()
 	w.pass(100 * time.Millisecond)
 }
 

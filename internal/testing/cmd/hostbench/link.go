@@ -37,7 +37,7 @@ func openLink(mtu int) (*link, error) {
 		return nil, err
 	}
 	for i, namespace := range []string{"", farNamespace} {
-		device, err := tun.Open(tun.Config{Name: "ipoib0", Netns: namespace, Queues: 1, Offload: true})
+		device, err := tun.Open(tun.Config{Name: "ipoib0", Netns: namespace, Queues: 1, Offload: true, UDPOffload: true})
 		if err == nil {
 			l.devices = append(l.devices, device)
 			settings := tun.Settings{MTU: mtu, Addresses: []netip.Prefix{netip.PrefixFrom(addresses[i], 24)}}

@@ -61,6 +61,7 @@ type endlessQueue struct {
 }
 
 func (q *endlessQueue) FD() int                       { return q.fd }
+func (q *endlessQueue) UDPOffload() bool              { return true }
 func (q *endlessQueue) Read(into []byte) (int, error) { return copy(into, q.frame), nil }
 
 func (q *endlessQueue) Write(frame []byte) (int, error) {

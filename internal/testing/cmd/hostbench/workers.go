@@ -27,6 +27,7 @@ func newNode(cfg datapath.Config, peer netip.Addr) (*node, error) {
 	n := &node{adapter: &adapter{Device: card.Open()}}
 	cfg.Device, cfg.Binding, cfg.Stats, cfg.Wake = n.adapter, card.Binding(), &stats.Set{}, func() {}
 	cfg.MaxConnections, cfg.StallTimeout, cfg.ForceRings = defaults.MaxConnections, defaults.StallTimeout, *rings
+	cfg.Join = defaults.Offload
 	var err error
 	if n.path, err = datapath.New(cfg); err != nil {
 		return nil, errors.Join(err, n.adapter.Close())
