@@ -55,7 +55,7 @@ func (s setting) life(w *world, call fake.Call, nth int) (made [fake.CallCount]i
 	}
 	m.adapter.StopFailing()
 	m.boot()
-	w.recover(5 * time.Second)
+	w.recover(10 * time.Second) // a REJ that overtakes its REQ leaves a connection half open for 7 s
 	w.rest()
 	w.end()
 	return made

@@ -156,6 +156,7 @@ var faults = []fault{
 			return nil
 		}
 		m.reload(func(c *config.Config) { c.Peers = peers[1:] })
+		m.reroutes++
 		return func() { m.reload(func(c *config.Config) { c.Peers = peers }) }
 	}},
 }

@@ -47,6 +47,7 @@ type record struct {
 	sentAt                   time.Duration
 	segments, size, lastSize int
 	readBy                   *opening // nil while it is in the TUN queue
+	route                    int      // its sender's reroutes by then
 	left, delivered          int      // segments
 	arrival                  int      // the latest that held any, as an index of ledger.arrivals
 }
@@ -64,10 +65,11 @@ type arrival struct {
 	segments []stamp
 }
 
-// stream is a flow for one life of its sender, as one receiver sees it.
+// stream is a flow for one life of its sender and one route, as one receiver sees it.
 type stream struct {
 	flow
 	sender   *opening
+	route    int
 	receiver *machine
 }
 
@@ -162,7 +164,8 @@ func (w *world) send(f flow, size, segments int) *record {
 }
 
 func (l *ledger) taken(by *queue, _ []byte) {
-	l.unread[by][0].readBy = by.opening
+	r := l.unread[by][0]
+	r.readBy, r.route = by.opening, by.opening.machine.reroutes
 	l.unread[by] = l.unread[by][1:]
 }
 
@@ -296,7 +299,7 @@ func (l *ledger) checkCuts(stamps []stamp, offload packet.Offload, pkt []byte) s
 // noteDelivery checks a segment's order. The fabric may repeat a datagram, but does not move it.
 func (l *ledger) noteDelivery(to *machine, d delivery) {
 	r := l.packets[d.packet]
-	key := stream{r.flow, r.readBy, to}
+	key := stream{r.flow, r.readBy, r.route, to}
 	last, seen := l.last[key]
 	if order := d.compare(last.stamp); seen && (order < 0 || order == 0 && !r.byDatagram()) {
 		l.failf("%v delivered %+v from %v, sent at %v, after %+v", to, d.stamp, r.from, r.sentAt, last.stamp)

@@ -47,6 +47,9 @@ type machine struct {
 	reopenDelay time.Duration
 	threads     []*thread
 	isStirred   bool
+	// reroutes counts the peers that were removed. One that is added again is another peer, whose
+	// packets may pass those that the old connection still sends.
+	reroutes int
 }
 
 // opening is one life of a node.

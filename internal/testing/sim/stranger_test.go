@@ -136,7 +136,11 @@ func (s *stranger) poll() {
 		_ = s.signaller.Connect(event.ID, signalling.Params{QPN: s.qp.QPN(), PrivateData: data})
 	case signalling.Replied:
 		for state := verbs.StateInit; state <= verbs.StateRTS; state++ {
-			must(0, s.qp.Modify(must(s.signaller.QPAttr(event.ID, state))))
+			attr, err := s.signaller.QPAttr(event.ID, state)
+			if err != nil {
+				return
+			}
+			must(0, s.qp.Modify(attr))
 		}
 		if s.chance(0.7) {
 			_ = s.signaller.Establish(event.ID)
