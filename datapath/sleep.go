@@ -27,6 +27,7 @@ type sleeper struct {
 // Before hotUntil it keeps the processor.
 func (s *sleeper) sleep(fds []unix.PollFd, now, wake, hotUntil time.Time) error {
 	if now.Before(hotUntil) {
+		goyield()
 		return ppoll(fds, now, deadline.Earliest(wake, hotUntil))
 	}
 	if err := s.park(fds, wake); err != nil {
@@ -34,6 +35,13 @@ func (s *sleeper) sleep(fds []unix.PollFd, now, wake, hotUntil time.Time) error 
 	}
 	return ppoll(fds, now, now) // the set does not say which are ready
 }
+
+// goyield starts a new time slice on the same thread. Otherwise the runtime takes a sleeping worker
+// for one that has run too long: a signal wakes it, and another thread is woken to take it over.
+// Gosched would wake that thread too. The runtime promises to keep the name (go.dev/issue/67401).
+//
+//go:linkname goyield runtime.goyield
+func goyield()
 
 func (s *sleeper) park(fds []unix.PollFd, wake time.Time) error {
 	s.watched = s.watched[:0]
