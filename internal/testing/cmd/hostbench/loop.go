@@ -69,35 +69,42 @@ func (q *endlessQueue) Write(frame []byte) (int, error) {
 	return len(frame), nil
 }
 
-// looped returns how to sample one node whose workers each send to themselves, as fast as they
-// can. Each has one thread, so two of them need only two cores.
+// startLoop starts one node whose workers each send to themselves, as fast as they can. Each has
+// one thread, so two of them need only two cores.
+func startLoop(workers int, t traffic) (queues []*endlessQueue, stop func() error, err error) {
+	fd, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("eventfd", err)
+	}
+	var cfg datapath.Config
+	for i := range workers {
+		const firstPort = 49152
+		frame := t.frame(firstPort + uint16(i))
+		q := &endlessQueue{fd: fd, frame: frame, sink: make([]byte, packet.OffloadLen+1<<16), overhead: len(frame) - t.payloadLen}
+		queues, cfg.Queues = append(queues, q), append(cfg.Queues, q)
+	}
+	n, err := newNode(cfg, addresses[1])
+	if err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fd))
+	}
+	stop = func() error { return errors.Join(closeNodes(n), unix.Close(fd)) }
+	for worker := range workers {
+		if err := n.connect(n, worker); err != nil {
+			return nil, nil, errors.Join(err, stop())
+		}
+	}
+	n.path.Start()
+	return queues, stop, nil
+}
+
+// looped returns how to sample such a node.
 func looped(workers int, t traffic) func() (reading, error) {
-	return func() (_ reading, err error) {
-		fd, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
-		if err != nil {
-			return reading{}, os.NewSyscallError("eventfd", err)
-		}
-		defer unix.Close(fd)
-		var cfg datapath.Config
-		var queues []*endlessQueue
-		for i := range workers {
-			const firstPort = 49152
-			frame := t.frame(firstPort + uint16(i))
-			q := &endlessQueue{fd: fd, frame: frame, sink: make([]byte, packet.OffloadLen+1<<16), overhead: len(frame) - t.payloadLen}
-			queues, cfg.Queues = append(queues, q), append(cfg.Queues, q)
-		}
-		n, err := newNode(cfg, addresses[1])
+	return func() (reading, error) {
+		queues, stop, err := startLoop(workers, t)
 		if err != nil {
 			return reading{}, err
 		}
-		defer func() { err = errors.Join(err, closeNodes(n)) }()
-		for worker := range workers {
-			if err := n.connect(n, worker); err != nil {
-				return reading{}, err
-			}
-		}
-		n.path.Start()
-		return measure(func(d time.Duration) (bytes int, _ error) {
+		r, err := measure(func(d time.Duration) (bytes int, _ error) {
 			for _, q := range queues {
 				q.delivered.Store(0)
 			}
@@ -107,5 +114,6 @@ func looped(workers int, t traffic) func() (reading, error) {
 			}
 			return bytes, nil
 		})
+		return r, errors.Join(err, stop())
 	}
 }
