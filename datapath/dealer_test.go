@@ -3,6 +3,7 @@ package datapath
 import (
 	"bytes"
 	"math/rand/v2"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
@@ -125,6 +126,28 @@ func TestALaterFragmentIsDealtWithTheFlowOfItsFirst(t *testing.T) {
 				t.Fatalf("port %d: worker %d has only a part of the flow", port, i)
 			}
 		}
+	}
+}
+
+func TestDealingAllocatesNothing(t *testing.T) {
+	d := newDealing(t)
+	for i, q := range d.b.cfg.Queues {
+		q.(*fake.Queue).OnWrite = func([]byte) error { d.writes[i]++; return nil }
+	}
+	var frames [][]byte
+	for i := range 500 {
+		frames = append(frames, withOffload(packet.Offload{}, numbered(uint16(i%16), i, 100)))
+	}
+	debug.FreeOSMemory() // the count is the whole process's
+	allocations := testing.AllocsPerRun(1, func() {
+		for _, frame := range frames {
+			d.a.queue.SendFrame(frame)
+		}
+		d.send(0)
+		d.finish()
+	})
+	if allocations != 0 || slices.Contains(d.writes[:], 0) {
+		t.Errorf("%v allocations, and the workers wrote %v", allocations, d.writes)
 	}
 }
 

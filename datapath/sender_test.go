@@ -229,9 +229,10 @@ func TestNoAllocationPerPacket(t *testing.T) {
 				for _, p := range [][]byte{udp(addrA, addrB, 64), udp(addrA6, addrB6, 1500), mayFragment(udp(addrA, addrB, 20000))} {
 					frames = append(frames, withOffload(packet.Offload{}, p))
 				}
+				frames = slices.Repeat(frames, 10) // so that some wait in their flows
 				delivered, now := 0, r.fabric.Now()
 				b.queue.OnWrite = func([]byte) error { delivered++; return nil }
-				const rounds = 100
+				const rounds = 20
 				// The count is the whole process's, so the collector and the scavenger must have finished.
 				debug.FreeOSMemory()
 				// One run of many rounds, since the result is rounded down. Another warms up.
