@@ -142,7 +142,7 @@ func (e *exam) checkPrivileges() {
 }
 
 func (e *exam) checkLockedMemory() {
-	const usualBudget = 128 << 20
+	const usualBudget = 256 << 20 // eight workers with SRQs, and the queues that an adapter locks
 	want := e.config.Memory
 	if want == 0 {
 		want = usualBudget

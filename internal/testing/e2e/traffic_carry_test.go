@@ -136,7 +136,8 @@ func stopsUnderLoad(t *testing.T, a, b *subject) {
 func TestFlowsStayInOrder(t *testing.T) {
 	lab.DaemonBinary(t)
 	modules := []string{"rdma_ucm"}
-	l := lab.New(t, lab.Options{CPUs: 2, Modules: modules}, lab.Options{Kernel: lab.Linux61, CPUs: 2, Modules: modules})
+	// With four CPUs, one worker has two threads and more workers have one each.
+	l := lab.New(t, lab.Options{CPUs: 4, Modules: modules}, lab.Options{Kernel: lab.Linux61, CPUs: 2, Modules: modules})
 	for _, c := range []struct {
 		a, b  int
 		flags string
@@ -163,6 +164,11 @@ func TestFlowsStayInOrder(t *testing.T) {
 					t.Errorf("%v did not spread its flows over %d workers: %+v", s.Guest, workers, got.Link)
 				}
 			}
+			if want := fmt.Sprintf("split=%t", c.a == 1); !strings.Contains(a.daemon.Log(), want) {
+				t.Errorf("the log lacks %s:\n%s", want, a.daemon.Log())
+			}
+			a.Transfer(b.Guest, b.ip, 2<<20)
+			b.Transfer(a.Guest, a.ip, 2<<20)
 		})
 	}
 }
