@@ -295,7 +295,7 @@ func (w *world) train(f flow) {
 		switch {
 		case w.chance(0.1):
 			w.send(other, size, 1)
-		case w.chance(0.1):
+		case w.chance(0.11):
 			w.send(f, size-1, 1)
 		case !f.from.cfg.Offload || w.chance(0.6):
 			w.send(f, size, 1)
