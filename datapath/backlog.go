@@ -55,7 +55,8 @@ type position uint64
 // by their senders. The packets of a sparse flow, which has none waiting, may go ahead. Completions
 // themselves keep their order, on which draining and the search for lost buffers rest.
 //
-// Nothing is dropped: once the buffers are all here, the queue moves to the senders, who manage it.
+// It drops nothing. Once the buffers are all here, a connection's queue moves to its sender, who
+// manages it, and the adapter discards datagrams.
 type backlog struct {
 	ring             []polled // a power of two
 	head, seen, tail position // those before seen have been searched for sparse flows
@@ -166,7 +167,7 @@ func (b *backlog) search(frame []byte, allowance *int) (sparse recordSet) {
 }
 
 func (b *backlog) admit(bytes []byte, allowance *int) bool {
-	f := &b.flows[int(b.classifier.Flow(bytes))&(len(b.flows)-1)]
+	f := &b.flows[b.classifier.Flow(bytes)>>24] // the dealer has gone by the low bits
 	if f.aheadAt != b.head {
 		f.aheadAt, f.aheadBytes = b.head, 0
 	}

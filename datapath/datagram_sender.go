@@ -25,7 +25,7 @@ type datagramSender struct {
 }
 
 func newDatagramSender(pool *sendPool) datagramSender {
-	// Stuck connections must leave it enough to cut up a full packet, and to keep a link busy.
+	// Stuck connections must leave it enough to keep a link busy.
 	assured := max(pool.buffers.reserve/4, 2)
 	return datagramSender{
 		half: pool.half, ud: pool.path.datagrams, retry: minDatagramRetry,

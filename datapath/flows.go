@@ -17,7 +17,7 @@ const (
 // flowQueue is the messages of one flow that wait for their turn.
 type flowQueue struct {
 	flow     packet.Flow
-	shared   bool // it holds other flows' too, as their set was full
+	guests   uint64 // a bit for each other flow that it holds too, as their set was full
 	listed   bool
 	messages messageList
 	bytes    int
@@ -66,9 +66,9 @@ func (s *flowQueues) queueOf(flow packet.Flow) *flowQueue {
 			free = f
 		}
 	}
-	// While the first queue is shared nobody moves in, who might overtake their own packets there.
-	if first := &set[0]; free == nil || first.shared && first.messages.head != nil {
-		first.shared = true
+	// A guest of the first queue stays until that is empty, or it might overtake its own packets.
+	if first, bit := &set[0], uint64(1)<<(flow/flowSets%64); free == nil || first.guests&bit != 0 {
+		first.guests |= bit
 		return first
 	}
 	*free = flowQueue{flow: flow}
@@ -117,7 +117,7 @@ func (s *flowQueues) pop(f *flowQueue) *message {
 	f.bytes -= m.bytes
 	s.messages--
 	if f.messages.head == nil {
-		f.shared, f.floor = false, 0
+		f.guests, f.floor = 0, 0
 	}
 	return m
 }

@@ -126,6 +126,7 @@ func (r *router) send(to way, terms wire.Terms, out *outgoing) (waitUntil time.T
 	if !whole {
 		pieces = out.offload.Segments(out.bytes) * (1 + (out.offload.WireLen(out.bytes)-1)/terms.MTU)
 	}
+	to.queue.assure(len(out.bytes), pieces)
 	if to.queue.pool.landed(out.bytes) {
 		if waitUntil = to.queue.patience(len(out.bytes), pieces); !waitUntil.IsZero() {
 			return waitUntil

@@ -30,7 +30,7 @@ type way struct {
 //
 //	flows, while the window is shut → ready, in the order of sending → sent
 //
-// Only the pool bounds it. When that allows no more, the longest flow loses its oldest packets.
+// Only the pool bounds it. When that allows no more, the longest flow loses packets.
 type sendQueue struct {
 	pool              *sendPool
 	depth             int // the most that are ready or sent
@@ -42,6 +42,7 @@ type sendQueue struct {
 	overload    overload
 
 	slots, messages  share
+	leastSlots       int // that it is assured of
 	admitted, posted int // the messages past the flows, and those of them that are sent
 
 	packing *sendBuffer // where small messages are put side by side
@@ -50,7 +51,7 @@ type sendQueue struct {
 
 func newSendQueue(pool *sendPool, depth, assuredSlots int, features wire.Features) sendQueue {
 	return sendQueue{
-		pool: pool, depth: depth, window: newWindow(),
+		pool: pool, depth: depth, window: newWindow(), leastSlots: assuredSlots,
 		slots: share{assured: assuredSlots}, messages: share{assured: assuredSlots * messagesPerSlot},
 		extended: features.Has(wire.FeatureOffload | wire.FeatureBatch), batches: features.Has(wire.FeatureBatch),
 	}
@@ -121,7 +122,7 @@ func (q *sendQueue) newMessage(flow packet.Flow, size int, alone bool) *message 
 	if !alone && !q.packs(size) {
 		q.stopPacking()
 	}
-	if !q.claimMessage(flow) || (alone || q.packing == nil) && !q.claimSlot(flow, alone) {
+	if !q.claimMessage(flow, size) || (alone || q.packing == nil) && !q.claimSlot(flow, size, alone) {
 		pool.dropTx(stats.DropQueueFull)
 		return nil
 	}
@@ -141,23 +142,23 @@ func (q *sendQueue) newMessage(flow packet.Flow, size int, alone bool) *message 
 	return m
 }
 
-func (q *sendQueue) claimMessage(flow packet.Flow) bool {
-	return q.pool.messages.allows(q.messages, 1) || q.evict(flow, &q.messages)
+func (q *sendQueue) claimMessage(flow packet.Flow, size int) bool {
+	return q.pool.messages.allows(q.messages, 1) || q.evict(flow, size, &q.messages)
 }
 
 // claimSlot lets small packets go beyond the queue's share when the window has all of that.
 // Otherwise they would have nowhere to wait, and a flood would cost sparse flows as much as itself.
-func (q *sendQueue) claimSlot(flow packet.Flow, alone bool) bool {
-	return q.pool.buffers.allows(q.slots, 1) || q.evict(flow, &q.slots) ||
+func (q *sendQueue) claimSlot(flow packet.Flow, size int, alone bool) bool {
+	return q.pool.buffers.allows(q.slots, 1) || q.evict(flow, size, &q.slots) ||
 		!alone && q.flows.messages == 0 && q.pool.buffers.plentiful()
 }
 
 // evict drops from the longest flows until one of the queue's shares has shrunk. It gives up when the
-// longest is the one that wants the room.
-func (q *sendQueue) evict(wanting packet.Flow, s *share) bool {
+// flow that wants size bytes of room would itself be the longest.
+func (q *sendQueue) evict(wanting packet.Flow, size int, s *share) bool {
 	for before := s.held; s.held == before; {
 		f := q.flows.longest()
-		if f == nil || f.flow == wanting {
+		if f == nil || f.flow == wanting || f.bytes < size {
 			return false
 		}
 		q.free(q.flows.pop(f))
@@ -303,6 +304,7 @@ func (q *sendQueue) markSent() *message {
 // settle ends a round of posting.
 func (q *sendQueue) settle() {
 	q.window.settled(q.waiting())
+	q.overload.emptied = q.overload.emptied || q.empty()
 	if q.packing != nil && q.packing.users == 1 {
 		q.stopPacking()
 	}

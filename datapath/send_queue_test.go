@@ -228,10 +228,12 @@ func TestABurstOnAnIdleWireIsNotDropped(t *testing.T) {
 			a, b := pair(t, fake.Hardware, withDatagrams)
 			way.join(a, b)
 			a.fabric.SetWire(fake.Wire{Rate: 10 * fake.Gigabit, Delay: 5 * time.Microsecond})
-			sent := a.send(500, size) // a full TUN queue
-			a.run(100 * time.Millisecond)
-			a.wantTxDrops(nil)
-			b.wantPackets(sent...)
+			for range 3 {
+				sent := a.send(500, size) // a full TUN queue
+				a.run(2 * burstTime)
+				a.wantTxDrops(nil)
+				b.wantPackets(sent...)
+			}
 		}
 	}
 }
@@ -281,6 +283,39 @@ func TestAFloodForAStuckPeerDelaysOthersByOneWaitAtMost(t *testing.T) {
 		sent := a.send(1, 100)
 		a.run(wait)
 		b.wantPackets(sent...)
+	}
+}
+
+func TestALargePacketDoesNotEvictSmallerFlows(t *testing.T) {
+	a, b := pair(t, fake.Hardware, func(cfg *Config) { cfg.Memory = 4 * mib })
+	q := &a.connect(b, plain, addrB).out.sendQueue
+	add := func(flow packet.Flow, size int) bool {
+		return q.addPacket(&way{queue: q, flow: flow, whole: size}, packet.Offload{}, udp(addrA, addrB, size))
+	}
+	q.window.limit = a.plan.SendSlots * slotSize // so that it takes the whole share
+	for q.pool.buffers.allows(q.slots, 1) {
+		add(1, 65520)
+	}
+	q.window.limit = 0
+	if ping, bulk := add(2, 84), add(1, 65520); !ping || bulk || q.flows.messages != 1 {
+		t.Errorf("ping taken: %t, bulk taken: %t, and %d messages wait; want only the ping", ping, bulk, q.flows.messages)
+	}
+	q.dropUnsent()
+}
+
+func TestOnlyTheFlowsThatShareAQueueStayInIt(t *testing.T) {
+	var s flowQueues
+	inSet := func(i int) packet.Flow { return packet.Flow(i * flowSets) }
+	for i := range flowsPerSet + 1 {
+		s.push(inSet(i), &message{}, 0)
+	}
+	first := s.queueOf(inSet(0))
+	s.sets[0][1] = flowQueue{} // its flow has ended
+	if s.queueOf(inSet(flowsPerSet)) != first {
+		t.Error("a flow may overtake its own packet")
+	}
+	if s.queueOf(inSet(flowsPerSet+1)) == first {
+		t.Error("a new flow shares a queue although one is free")
 	}
 }
 

@@ -151,6 +151,29 @@ func TestAHealthyPeerIsReachableBesideStuckOnes(t *testing.T) {
 	}
 }
 
+func TestAFullPacketIsCutWholeBesideStuckPeers(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	dead := a.add(fake.Hardware)
+	a.connect(b, wire.Terms{MTU: 1500}, addrB)
+	for i := range byte(10) {
+		a.connect(dead, plain, netip.AddrFrom4([4]byte{203, 0, 113, i + 1}))
+	}
+	dead.adapter.SetCable(false)
+	for i := range byte(10) {
+		for range a.plan.SendSlots {
+			a.queue.Send(udp(addrA, netip.AddrFrom4([4]byte{203, 0, 113, i + 1}), 65520))
+		}
+		a.run(time.Millisecond)
+	}
+	for _, size := range []int{1448, 536} {
+		a.queue.SendFrame(tso(65400/size, size))
+		a.settle()
+		if got := len(b.packets()); got != 65400/size {
+			t.Errorf("%d of %d segments arrived", got, 65400/size)
+		}
+	}
+}
+
 func TestWhatADeadPeerHeldIsCounted(t *testing.T) {
 	a, b := pair(t, fake.Hardware)
 	l := a.connect(b, plain, addrB)

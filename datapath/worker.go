@@ -51,7 +51,8 @@ func (w *Worker) open() error {
 func (w *Worker) halves() [2]*half { return [...]*half{&w.receiver.half, &w.sender.half} }
 
 // Turn does one round of work. Unless it reports that more is ready, the worker may sleep
-// until its TUN queue or a completion channel of its own is readable, or until Deadline.
+// until its TUN queue or a completion channel of its own is readable, or until Deadline, which a turn
+// of the first worker can bring forward. While a burst waits for room, the TUN queue is left readable.
 func (w *Worker) Turn(now time.Time) (busy bool) {
 	for _, t := range w.threads {
 		busy = t.work(now, true) || t.prepareSleep(true) || busy
