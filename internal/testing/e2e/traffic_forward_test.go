@@ -120,6 +120,13 @@ func carriesUDPSegments(t *testing.T, newer, older *subject) {
 				from.Reach(address, afterPeerReturns)
 				before := from.daemon.Status().Counters
 				u := lab.UDP{To: address, Size: size, Segments: segments, Packets: trains * segments}
+				if from == older && c.flags != "" {
+					// Linux 6.1 segments UDP only for an interface that offloads checksums.
+					if sent := from.SendUDP(u).Wait(afterPeerReturns); sent.Refused != trains {
+						t.Errorf("%s %s: want every train refused by the kernel: %+v", address, c.flags, sent)
+					}
+					continue
+				}
 				receiver := to.ReceiveUDP(u)
 				from.SendUDP(u)
 				if got := receiver.Wait(afterPeerReturns); got.Bytes != trains*segments*size || got.Corrupt+got.Reordered > 0 {
