@@ -14,6 +14,19 @@ const codelTarget, codelInterval = 5 * time.Millisecond, 100 * time.Millisecond
 // without a timeout.
 const codelFloor = 4
 
+// longestWait ends the wait of packets above the floor. CoDel would take minutes to master a flow
+// that heeds no signal, or whose peer takes only a few messages a second.
+const longestWait = time.Second
+
+// verdict is what becomes of a packet that leaves its flow's queue.
+type verdict uint8
+
+const (
+	passes    verdict = iota
+	congested         // it is marked, or else dropped
+	overdue           // it is dropped
+)
+
 // codel decides when a flow whose queue stands is told to slow down (RFC 8289).
 type codel struct {
 	standsAt         time.Time // when the present delay will have lasted an interval; zero: there is none

@@ -122,11 +122,21 @@ func (s *flowQueues) pop(f *flowQueue) *message {
 	return m
 }
 
-// serve pops a message to be sent, and reports whether its flow is due a sign of congestion.
-func (s *flowQueues) serve(f *flowQueue, now time.Time) (m *message, congested bool) {
-	m = s.pop(f)
+// serve pops a message to be sent, and judges how long it has waited.
+func (s *flowQueues) serve(f *flowQueue, now time.Time) (*message, verdict) {
+	m := s.pop(f)
+	var wait time.Duration
+	if f.bytes > f.floor {
+		wait = now.Sub(m.since)
+	}
+	if wait >= longestWait {
+		return m, overdue
+	}
 	f.credit -= m.cost()
-	return m, f.codel.signals(now, now.Sub(m.since) >= codelTarget && f.bytes > f.floor)
+	if f.codel.signals(now, wait >= codelTarget) {
+		return m, congested
+	}
+	return m, passes
 }
 
 // longest returns the flow with the most bytes waiting, or nil if there are none.

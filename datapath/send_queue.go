@@ -235,11 +235,11 @@ func (q *sendQueue) schedule() {
 		if !joins && !q.hasRoom(sparse && head.bytes <= maxUrgentPacket) {
 			return
 		}
-		m, congested := q.flows.serve(f, q.pool.now)
+		m, verdict := q.flows.serve(f, q.pool.now)
 		switch {
 		case m.packets == 0:
 			q.admit(m)
-		case congested && !q.mark(m), joins && q.join(packet.ParseOffload(m.buf[recordAt:]), m.packet()):
+		case verdict != passes && !q.mark(m, verdict), joins && q.join(packet.ParseOffload(m.buf[recordAt:]), m.packet()):
 			q.free(m)
 		default:
 			q.startBatch(m)
@@ -248,9 +248,9 @@ func (q *sendQueue) schedule() {
 	}
 }
 
-// mark tells a packet's sender to slow down. If that can only be done by dropping it, it fails.
-func (q *sendQueue) mark(m *message) bool {
-	if !packet.MarkCongested(m.packet()) {
+// mark tells a packet's sender to slow down. If that takes dropping it, it fails.
+func (q *sendQueue) mark(m *message, v verdict) bool {
+	if v == overdue || !packet.MarkCongested(m.packet()) {
 		q.pool.dropTx(stats.DropQueueDelay)
 		return false
 	}

@@ -182,6 +182,21 @@ func TestAStandingQueueIsMarkedOrDropped(t *testing.T) {
 	}
 }
 
+func TestNoQueueOutlastsTheLongestWait(t *testing.T) {
+	a, b := pair(t, fake.Hardware)
+	a.connect(b, plain, addrB)
+	tr := newTraffic(a, b, fake.Wire{Rate: fake.Megabit})
+	tr.streams = []*stream{{traffic: tr, deaf: true}}
+	const packets = 1000 // 8 s of the wire
+	for i := range packets {
+		tr.send(1, i, 1000, true)
+	}
+	a.run(2 * longestWait)
+	if arrived, drops := tr.streams[0].settled, a.dropped(stats.DropQueueDelay); arrived != packets || drops < packets/2 {
+		t.Errorf("packet %d was the last to arrive, after %d drops", arrived, drops)
+	}
+}
+
 func TestAFewLargePacketsAreNoQueue(t *testing.T) {
 	a, b := pair(t, fake.Hardware)
 	a.connect(b, extended, addrB)
