@@ -94,9 +94,7 @@ func (d *datagrams) buffer(i int) []byte {
 }
 
 func (d *datagrams) receiveRequest(i slot) verbs.Recv {
-	buf := d.buffer(int(i))
-	buf[0] = 0 // an adapter leaves it alone in front of an IPv4 header
-	return verbs.Recv{ID: tag{request: requestDatagramRecv, slot: i}.id(), Buf: buf, LKey: d.path.arena.lkey}
+	return verbs.Recv{ID: tag{request: requestDatagramRecv, slot: i}.id(), Buf: d.buffer(int(i)), LKey: d.path.arena.lkey}
 }
 
 func (d *datagrams) postReceives(chain []verbs.Recv) error {

@@ -48,6 +48,7 @@ type datagramReceiver struct {
 func (r *datagramReceiver) post() {
 	r.chain = r.chain[:0]
 	for _, i := range r.spent {
+		r.ud.buffer(int(i))[0] = 0 // as it was at first: an adapter leaves it alone in front of an IPv4 header
 		r.chain = append(r.chain, r.ud.receiveRequest(i))
 	}
 	r.spent = r.spent[:0]

@@ -22,6 +22,16 @@ type adapter struct {
 	qps []*queuePair // by number
 }
 
+// Allocate asks for huge pages and makes them present, as registering real memory does.
+func (a *adapter) Allocate(bytes int) (hca.Memory, error) {
+	m, err := a.Device.Allocate(bytes)
+	if err == nil {
+		_ = unix.Madvise(m.Bytes(), unix.MADV_HUGEPAGE) // Only a kernel without them refuses.
+		clear(m.Bytes())
+	}
+	return m, err
+}
+
 func (a *adapter) CreateChannel() (hca.Channel, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK|unix.EFD_SEMAPHORE)
 	return &channel{fd: fd}, os.NewSyscallError("eventfd", err)
