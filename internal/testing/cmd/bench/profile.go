@@ -6,11 +6,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 )
 
-// profiler is one that runs. Saving takes CPU time, so all are stopped first.
-type profiler struct{ stop, save func() }
+// profiler runs for a second longer than a sample. Saving takes CPU time, so all must end first.
+type profiler struct {
+	process
+	save func()
+}
 
 // sampleTraffic is sample, under the profilers that were asked for.
 func (b *bench) sampleTraffic(work string, daemons []daemon, measure func() reading) {
@@ -18,6 +20,9 @@ func (b *bench) sampleTraffic(work string, daemons []daemon, measure func() read
 		var profilers []profiler
 		if b.perf {
 			profilers = append(profilers, b.profileHost(work, b.a), b.profileHost(work, b.b))
+			for _, p := range profilers { // they start side by side, since an emulated one takes seconds
+				p.AwaitOutput("recording", patience)
+			}
 		}
 		if b.profile {
 			for _, d := range daemons {
@@ -26,7 +31,8 @@ func (b *bench) sampleTraffic(work string, daemons []daemon, measure func() read
 		}
 		r := measure()
 		for _, p := range profilers {
-			p.stop()
+			_, err := p.Wait(patience)
+			b.check(err)
 		}
 		for _, p := range profilers {
 			p.save()
@@ -37,11 +43,7 @@ func (b *bench) sampleTraffic(work string, daemons []daemon, measure func() read
 
 func (b *bench) profileDaemon(work string, d daemon) profiler {
 	p, _ := d.host.start(fmt.Sprintf("%s profile cpu --pid %d --duration %ds --output %[1]s.pprof", d.binary, d.pid, b.seconds+1))
-	stop := func() {
-		_, err := p.Wait(patience)
-		b.check(err)
-	}
-	return profiler{stop, func() {
+	return profiler{p, func() {
 		data, err := base64.StdEncoding.DecodeString(d.host.Run("base64 %s.pprof && rm %[1]s.pprof", d.binary))
 		b.check(err)
 		b.saveProfile(work, d.host, "pprof", data)
@@ -53,10 +55,8 @@ func (b *bench) profileHost(work string, h *host) profiler {
 	file := strings.TrimSpace(h.Run("mktemp /var/tmp/ipoibd-bench.XXXXXX"))
 	remove := undo(b.t, func() { h.Run("rm -f %s %[1]s.old", file) })
 	p, _ := h.start(fmt.Sprintf("perf record -q -a -F 499 --no-buildid --no-buildid-cache -o %s -- sh -c 'echo recording; exec sleep %d'",
-		file, b.seconds+int(patience.Seconds())))
-	p.AwaitOutput("recording", patience)
-	return profiler{func() { p.Signal(syscall.SIGINT) }, func() {
-		_, _ = p.Wait(patience) // it reports the signal
+		file, b.seconds+1))
+	return profiler{p, func() {
 		const report = "perf report -i %[1]s --stdio -q -n --percent-limit 0.1 --sort "
 		b.saveProfile(work, h, "perf.txt", []byte(h.Run(report+"comm && "+report+"dso,symbol", file)))
 		remove()
