@@ -45,8 +45,8 @@ const timerSlack = 10 * time.Millisecond
 
 // widenTimerSlack lets the kernel wake our threads late, along with other timers. It is meant
 // for the Go runtime's monitor thread, which otherwise polls every 20 µs and takes the processor
-// from the workers; packets wait for no timer. Changing another thread's slack needs
-// CAP_SYS_NICE, and without it nothing but a little speed is lost.
+// from the workers. A worker narrows its own when packets wait for a timer. Changing another
+// thread's slack needs CAP_SYS_NICE, and without it nothing but a little speed is lost.
 func widenTimerSlack() {
 	threads, _ := os.ReadDir("/proc/self/task")
 	for _, thread := range threads {

@@ -42,7 +42,7 @@ var setups = []setup{
 
 var infiniBandSetups = []setup{
 	{name: "ib-linux", run: linuxPair(lab.Connected)},
-	{name: "ib-ipoibd", daemon: true, run: daemonPair("")},
+	{name: "ib-ipoibd", daemon: true, run: (*bench).besideIB0},
 	{name: "ib-linux-ud", run: linuxPair(lab.Datagram)},
 	{name: "ib-with-ud", daemon: true, run: nativeWithLinux(lab.Datagram)},
 	{name: "ib-with-linux", daemon: true, run: nativeWithLinux(lab.Connected)},
@@ -66,6 +66,15 @@ func daemonPair(flags string) func(*bench) {
 		l.sampleAll(daemonLink)
 		l.close()
 	}
+}
+
+// besideIB0 is ipoibd's default on InfiniBand, which needs ib0 to be up.
+func (b *bench) besideIB0() {
+	b.a.linuxUp(lab.Datagram)
+	b.b.linuxUp(lab.Datagram)
+	daemonPair("")(b)
+	b.a.linuxDown()
+	b.b.linuxDown()
 }
 
 func nativeWithLinux(mode lab.IPoIBMode) func(*bench) {
