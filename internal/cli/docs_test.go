@@ -21,7 +21,7 @@ var sample = status.Status{
 			Outbound: status.ConnectionStates{Established: 1, Connecting: 1},
 			Inbound:  status.ConnectionStates{Established: 1},
 		},
-		Buffers: status.Buffers{LockedBytes: 384 * 65792, ReceiveTotal: 192, ReceivePosted: 192, SendTotal: 192},
+		Buffers: status.Buffers{LockedBytes: 320 * 65792, ReceiveTotal: 128, ReceivePosted: 128, SendTotal: 192},
 		Peers: []status.Peer{{
 			Name: "192.0.2.3:4755", Static: true, Prefixes: []netip.Prefix{netip.MustParsePrefix("198.51.100.3/32")},
 			State: status.PeerDown, Transport: "rc", AgeSeconds: 42,
